@@ -22,6 +22,7 @@ CONSTANTS = {
 REAL_TYPES = {
     "CreateStatus": ("int,", "OrtErrorCode,"),
     "CustomOpDomain_Add": ("CustomOp *", "OrtCustomOp *"),
+    "KernelInfoGetAllocator": ("int,", "OrtMemType,"),
     "GetTensorElementTypeAndShapeDataReference": ("int *", "ONNXTensorElementDataType *"),
 }
 

@@ -20,6 +20,8 @@ class Kernel:
         return f"seqx_{self.module}_{entry}_{level.name}"
 
 
+_INTEGER_PRODUCTS = ("avx2_vnni", "avx512_vnni", "dotprod")
+
 KERNELS = (
     Kernel(signatures.SELECTIVE_SCAN, "selective_scan"),
     Kernel(signatures.MULTI_HEAD_SCAN, "multi_head_scan"),
@@ -28,6 +30,7 @@ KERNELS = (
     Kernel(signatures.RMS_NORM, "rms_norm"),
     Kernel(signatures.GEOMETRIC_ATTENTION, "geometric_attention", phases=2),
     Kernel(signatures.GEOMETRIC_WEIGHTS, "geometric_weights"),
-    Kernel(signatures.QUANTIZED_LINEAR, "quantized_linear", 2, extensions=("avx2_vnni", "avx512_vnni", "dotprod")),
+    Kernel(signatures.QUANTIZED_LINEAR, "quantized_linear", 2, extensions=_INTEGER_PRODUCTS),
     Kernel(signatures.QUANTIZED_EMBEDDING, "quantized_embedding"),
+    Kernel(signatures.QUANTIZED_MAMBA, "quantized_mamba", 11, extensions=_INTEGER_PRODUCTS),
 )

@@ -27,7 +27,9 @@ _CONDITIONS: dict[str, Callable[..., int]] = {
 
 
 def attach(model: ir.Model) -> None:
-    for name in sorted({node.op_type for node in _fused_nodes(model)}):
+    used = sorted({node.op_type for node in _fused_nodes(model)})
+    parts = sorted({node.op_type for name in used for node in _definition(name).node if node.domain == DOMAIN})
+    for name in dict.fromkeys(parts + used):
         function = ir.serde.deserialize_function(_definition(name))
         function.opset_imports[""] = model.opset_imports[""]
         model.functions[function.identifier()] = function
@@ -35,8 +37,10 @@ def attach(model: ir.Model) -> None:
 
 
 def inline(model: ir.Model) -> None:
-    for count, node in enumerate(_fused_nodes(model)):
-        body = ir.serde.deserialize_function(_definition(node.op_type)).graph
+    waiting = _fused_nodes(model)
+    for count, node in enumerate(waiting):
+        body = body_of(node.op_type)
+        waiting += [part for part in body if part.domain == DOMAIN]
         _bind_attributes(body, node)
         _resolve_branches(body)
         # Branches that were apart may have used the same names.
@@ -49,6 +53,11 @@ def inline(model: ir.Model) -> None:
     model.opset_imports.pop(DOMAIN, None)
     # A definition names no types, and OpenVINO cannot compile a Scan whose body's inputs have no rank.
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+
+
+def body_of(name: str) -> ir.Graph:
+    """A fresh copy of an op's definition."""
+    return ir.serde.deserialize_function(_definition(name)).graph
 
 
 def _fused_nodes(model: ir.Model) -> list[ir.Node]:
@@ -75,7 +84,7 @@ def _definition(name: str) -> onnx.FunctionProto:
     _drop_identities(body)
     NameFixPass()(model)
     body.opset_imports.clear()
-    body.opset_imports[""] = 17
+    body.opset_imports.update({"": 17} | {DOMAIN: VERSION for node in body if node.domain == DOMAIN})
     attributes = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in (*signature.integers, *signature.floats)]
     return ir.serde.serialize_function(ir.Function(DOMAIN, name, graph=body, attributes=attributes))
 

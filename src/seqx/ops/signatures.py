@@ -142,22 +142,30 @@ GEOMETRIC_WEIGHTS = Signature(
     requires=("order >= 0 && order <= 2",),
 )
 
-_CODES = Tensor("codes", "panels, chunks, bits / 2, 16, 4", "uint8")
-_CODES_FIT = (
-    "bits == 4 || bits == 6 || bits == 8",
-    "block == 16 || block == 32 || block == 64 || block == 128",
-    "chunks <= 4096 && chunks * 16 % block == 0",  # deeper sums could overflow 32 bits
-    "depth > 0 && depth <= chunks * 16",
-)
+
+def _codes(of: str = "") -> Tensor:
+    return Tensor(f"{of}codes", f"{of}panels, {of}chunks, {of}bits / 2, 16, 4", "uint8")
+
+
+def _codes_fit(of: str = "", depth: str = "depth") -> tuple[str, ...]:
+    return (
+        f"{of}bits == 4 || {of}bits == 6 || {of}bits == 8",
+        f"{of}block == 16 || {of}block == 32 || {of}block == 64 || {of}block == 128",
+        f"{of}chunks <= 4096 && {of}chunks * 16 % {of}block == 0",  # deeper sums could overflow 32 bits
+        f"{depth} > 0 && {depth} <= {of}chunks * 16",
+    )
+
+
+def _projection(of: str = "", depth: str = "depth") -> tuple[Tensor, ...]:
+    return Tensor(f"{of}gain", depth), _codes(of), Tensor(f"{of}scales", f"{of}panels * 16")
+
 
 QUANTIZED_LINEAR = Signature(
     "QuantizedLinear",
     "quantized:quantized_linear",
     inputs=(
         Tensor("x", "*rows, depth"),
-        Tensor("gain", "depth"),
-        _CODES,
-        Tensor("scales", "panels * 16"),
+        *_projection(),
         Tensor("bias", "biased ? panels * 16 : 1"),
         Tensor("residual", "*rows, added ? first : depth"),
     ),
@@ -165,7 +173,7 @@ QUANTIZED_LINEAR = Signature(
     integers=("bits", "block", "first", "second", "third", "normalize", "biased", "added"),
     floats=("epsilon",),
     requires=(
-        *_CODES_FIT,
+        *_codes_fit(),
         "first > 0 && second >= 0 && third >= 0 && (first | second | third) < 2147483647",
         "(first + 15) / 16 + (second + 15) / 16 + (third + 15) / 16 == panels",
     ),
@@ -174,10 +182,46 @@ QUANTIZED_LINEAR = Signature(
 QUANTIZED_EMBEDDING = Signature(
     "QuantizedEmbedding",
     "quantized:quantized_embedding",
-    inputs=(Tensor("ids", "*rows", "int64"), Tensor("scales", "*rows"), Tensor("gain", "depth"), _CODES),
+    inputs=(Tensor("ids", "*rows", "int64"), Tensor("scales", "*rows"), Tensor("gain", "depth"), _codes()),
     outputs=(Tensor("y", "*rows, depth"),),
     integers=("bits", "block", "count"),
-    requires=(*_CODES_FIT, "count >= 0 && count <= panels * 16"),
+    requires=(*_codes_fit(), "count >= 0 && count <= panels * 16"),
+)
+
+_MAMBA_DEPTHS = {"in_": "depth", "x_": "channels", "dt_": "rank", "out_": "channels"}  # of each projection
+
+QUANTIZED_MAMBA = Signature(
+    "QuantizedMamba",
+    "mamba:quantized_mamba",
+    inputs=(
+        Tensor("x", "batch, time, depth"),
+        *(tensor for of, depth in _MAMBA_DEPTHS.items() for tensor in _projection(of, depth)),
+        Tensor("conv_weight", "taps, channels"),
+        Tensor("conv_bias", "channels"),
+        Tensor("A", "states, channels"),
+        Tensor("dt_bias", "channels"),
+        Tensor("skip", "channels"),
+        Tensor("conv_past", "batch, taps - 1, channels"),
+        Tensor("scan_past", "batch, states, channels"),
+    ),
+    outputs=(
+        Tensor("y", "batch, time, depth"),
+        Tensor("conv_present", "batch, taps - 1, channels"),
+        Tensor("scan_present", "batch, states, channels"),
+    ),
+    integers=(
+        *("depth", "channels", "rank", "states"),
+        *(f"{of}{key}" for of in _MAMBA_DEPTHS for key in ("bits", "block")),
+    ),
+    floats=("epsilon",),
+    requires=(
+        *(condition for of, depth in _MAMBA_DEPTHS.items() for condition in _codes_fit(of, depth)),
+        "taps > 0 && states > 0 && states < 2147483647",
+        "in_panels == (channels + 15) / 16 * 2",
+        "x_panels == (rank + 15) / 16 + (states + 15) / 16 * 2",
+        "dt_panels == (channels + 15) / 16",
+        "out_panels == (depth + 15) / 16",
+    ),
 )
 
 SIGNATURES = {
@@ -192,5 +236,6 @@ SIGNATURES = {
         GEOMETRIC_WEIGHTS,
         QUANTIZED_LINEAR,
         QUANTIZED_EMBEDDING,
+        QUANTIZED_MAMBA,
     )
 }

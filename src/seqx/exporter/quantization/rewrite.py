@@ -13,6 +13,7 @@ from onnx_ir.passes.common import CommonSubexpressionEliminationPass, NameFixPas
 
 from seqx import ops
 from seqx.exporter.quantization.encoding import Encoded, in_panels
+from seqx.exporter.quantization.gathering import gather_into
 from seqx.exporter.quantization.layers import OUTPUTS, Layer, constant
 
 _SHAPE_SIZED = 32  # values: enough for arithmetic on shapes, and too few for a weight
@@ -50,6 +51,8 @@ class Rewriter:
         self.model.graph.sort()
         if inline:
             ops.inline_definitions(self.model)
+        else:
+            gather_into("QuantizedMamba", self.model)
         if static:
             from onnxscript.optimizer import fold_constants
 

@@ -18,7 +18,7 @@
     } while (0)
 
 /* The table asserts that each op fits. */
-enum { MAX_TENSORS = 16, MAX_SLOTS = 48, MAX_RANK = 16 };
+enum { MAX_TENSORS = 24, MAX_SLOTS = 56, MAX_RANK = 16 };
 
 /* A call's arguments are slots: inputs, outputs, sizes, integer attributes, float attributes. */
 typedef union {
@@ -47,6 +47,11 @@ typedef struct {
     const char *(*shapes)(const Slot *slots, int64_t (*expected)[MAX_RANK]);
 } Signature;
 
+typedef struct {
+    size_t rank;
+    int64_t axes[MAX_RANK];
+} Shape;
+
 typedef struct Node Node;
 
 /* How one kind of device runs kernels. The shapes are checked and the outputs allocated before `execute`. */
@@ -67,7 +72,11 @@ struct Node {
     const OrtApi *api;
     const Op *op;
     const void *code;
-    Slot slots[MAX_SLOTS]; /* only the attributes are set */
+    OrtAllocator *allocator;
+    /* Weights are looked up once. By their next step the caches have lost them, and each lookup would miss often. */
+    bool constant[MAX_TENSORS];
+    Slot slots[MAX_SLOTS]; /* only the attributes and the constant inputs are set */
+    Shape shapes[MAX_TENSORS]; /* of the constant inputs */
 };
 
 extern const char seqx_domain[];
@@ -76,5 +85,6 @@ extern Op seqx_ops[];
 extern bool seqx_lends_shapes;
 
 OrtStatus *seqx_fail(const Node *node, int code, const char *format, ...) __attribute__((format(printf, 3, 4)));
-OrtStatus *seqx_gather_pages(const Node *node, const OrtKernelInfo *info);
+OrtStatus *seqx_read_tensor(const OrtApi *api, const OrtValue *value, Shape *shape, void **data);
+void seqx_gather_pages(const Node *node);
 OrtStatus *seqx_compute(void *node, OrtKernelContext *context);

@@ -5,11 +5,6 @@
 #include "bridge.h"
 
 typedef struct {
-    size_t rank;
-    int64_t axes[MAX_RANK];
-} Shape;
-
-typedef struct {
     char text[MAX_RANK * 22 + 1];
 } ShapeText;
 
@@ -20,7 +15,8 @@ static ShapeText spell(const int64_t *axes, size_t rank) {
     return spelled;
 }
 
-static OrtStatus *read_shape(const OrtApi *api, const OrtValue *value, Shape *shape) {
+OrtStatus *seqx_read_tensor(const OrtApi *api, const OrtValue *value, Shape *shape, void **data) {
+    TRY(ORT(api, GetTensorMutableData)((OrtValue *)value, data));
     if (seqx_lends_shapes) { /* the older way allocates several times, which shows in a single step */
         int type;
         const int64_t *axes;
@@ -39,15 +35,19 @@ static OrtStatus *read_shape(const OrtApi *api, const OrtValue *value, Shape *sh
 static OrtStatus *read_input(const Node *node, OrtKernelContext *context, int index, Shape *shape, void **data) {
     const OrtApi *api = node->api;
     const Tensor *tensor = &node->op->signature->tensors[index];
-    const OrtValue *value = NULL;
-    TRY(ORT(api, KernelContext_GetInput)(context, index, &value));
-    if (!value) return seqx_fail(node, STATUS_INVALID_ARGUMENT, "the input '%s' is missing", tensor->name);
-    TRY(read_shape(api, value, shape));
+    if (node->constant[index]) {
+        *shape = node->shapes[index];
+    } else {
+        const OrtValue *value = NULL;
+        TRY(ORT(api, KernelContext_GetInput)(context, index, &value));
+        if (!value) return seqx_fail(node, STATUS_INVALID_ARGUMENT, "the input '%s' is missing", tensor->name);
+        TRY(seqx_read_tensor(api, value, shape, data));
+    }
     int rank = (int)shape->rank;
     if (tensor->folded ? rank < tensor->rank - 1 || rank > MAX_RANK : rank != tensor->rank)
         return seqx_fail(node, STATUS_INVALID_ARGUMENT, "'%s' has %d axes, but its shape must be [%s]", tensor->name,
                          rank, tensor->shape);
-    return ORT(api, GetTensorMutableData)((OrtValue *)value, data);
+    return NULL;
 }
 
 /* Moves a shape's first axes to `leading`, and leaves their product in their place. */

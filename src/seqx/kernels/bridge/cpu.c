@@ -9,7 +9,7 @@
 
 enum {
     ALIGNMENT = 64,
-    STACK_BYTES = 64 * 1024,       /* a tile's scratch is on the stack up to this size */
+    STACK_BYTES = 64 * 1024,       /* scratch and shared memory are each on the stack up to this size */
     WORTH_THREADS_NANOSECONDS = 4000, /* below this, waking the pool costs more than it saves */
 };
 
@@ -86,21 +86,33 @@ static void run_tiles(Job *job, int64_t first, int64_t end) {
 
 static void run_tile(void *job, size_t tile) { run_tiles(job, tile, tile + 1); }
 
-static OrtStatus *execute(const Node *node, const Slot *slots, OrtKernelContext *context) {
+static OrtStatus *run_phases(const Node *node, Job *job, OrtKernelContext *context) {
     const CpuKernel *kernel = node->op->kernel;
-    Job job = {.code = node->code, .slots = slots};
-    OrtStatus *status = NULL;
-    for (; job.phase < kernel->phases && !status && !job.out_of_memory; job.phase++) {
-        job.code->plan(slots, job.phase, &job.plan);
-        if (job.phase == 0 && job.plan.shared_bytes && !(job.shared = malloc(job.plan.shared_bytes + ALIGNMENT - 1)))
-            job.out_of_memory = true;
-        else if (job.plan.tiles > 1 && job.plan.nanoseconds >= WORTH_THREADS_NANOSECONDS)
-            status = ORT(node->api, KernelContext_ParallelFor)(context, run_tile, job.plan.tiles, 0, &job);
+    for (; job->phase < kernel->phases; job->phase++) {
+        if (job->phase) job->code->plan(job->slots, job->phase, &job->plan);
+        if (job->plan.tiles > 1 && job->plan.nanoseconds >= WORTH_THREADS_NANOSECONDS)
+            TRY(ORT(node->api, KernelContext_ParallelFor)(context, run_tile, job->plan.tiles, 0, job));
         else
-            run_tiles(&job, 0, job.plan.tiles);
+            run_tiles(job, 0, job->plan.tiles);
+        if (job->out_of_memory) return seqx_fail(node, STATUS_FAIL, "out of memory");
     }
-    free(job.shared);
-    return !status && job.out_of_memory ? seqx_fail(node, STATUS_FAIL, "out of memory") : status;
+    return NULL;
+}
+
+static OrtStatus *execute(const Node *node, const Slot *slots, OrtKernelContext *context) {
+    Job job = {.code = node->code, .slots = slots};
+    job.code->plan(slots, 0, &job.plan);
+    size_t bytes = job.plan.shared_bytes + ALIGNMENT - 1;
+    if (bytes <= STACK_BYTES) {
+        job.shared = __builtin_alloca(bytes);
+        return run_phases(node, &job, context);
+    }
+    /* The session's arena keeps its pages, where malloc would fault a large block in afresh on every call. */
+    TRY(ORT(node->api, AllocatorAlloc)(node->allocator, bytes, &job.shared));
+    if (!job.shared) return seqx_fail(node, STATUS_FAIL, "out of memory");
+    OrtStatus *status = run_phases(node, &job, context);
+    ORT(node->api, ReleaseStatus)(ORT(node->api, AllocatorFree)(node->allocator, job.shared));
+    return status;
 }
 
 const Backend seqx_cpu = {"CPUExecutionProvider", prepare, execute};

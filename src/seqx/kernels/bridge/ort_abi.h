@@ -7,11 +7,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ABI_VERSION = 17, STATUS_FAIL = 1, STATUS_INVALID_ARGUMENT = 2 };
+enum { ABI_VERSION = 18, STATUS_FAIL = 1, STATUS_INVALID_ARGUMENT = 2 };
 enum { TYPE_FLOAT32 = 1, TYPE_UINT8 = 2, TYPE_INT8 = 3, TYPE_INT32 = 6, TYPE_INT64 = 7, TYPE_FLOAT16 = 10 };
 enum { LENDS_SHAPES_FROM = 24 }; /* the release that added GetTensorElementTypeAndShapeDataReference */
 enum { INPUT_REQUIRED = 0, MEMORY_DEFAULT = 0 };
 
+typedef struct OrtAllocator OrtAllocator;
 typedef struct OrtApi OrtApi;
 typedef struct OrtCustomOpDomain OrtCustomOpDomain;
 typedef struct OrtKernelContext OrtKernelContext;
@@ -50,6 +51,10 @@ struct CustomOp {
     void *InferOutputShapeFn;
     int (*GetStartVersion)(const CustomOp *);
     int (*GetEndVersion)(const CustomOp *);
+    void *GetMayInplace;
+    void *ReleaseMayInplace;
+    void *GetAliasMap;
+    void *ReleaseAliasMap;
 };
 
 /* X(index, name, result, parameters...) */
@@ -61,8 +66,9 @@ struct CustomOp {
     X(51, GetTensorMutableData, OrtStatus *, OrtValue *, void **)                                            \
     X(61, GetDimensionsCount, OrtStatus *, const OrtTensorTypeAndShapeInfo *, size_t *)                      \
     X(62, GetDimensions, OrtStatus *, const OrtTensorTypeAndShapeInfo *, int64_t *, size_t)                  \
-    X(64, GetTensorShapeElementCount, OrtStatus *, const OrtTensorTypeAndShapeInfo *, size_t *)              \
     X(65, GetTensorTypeAndShape, OrtStatus *, const OrtValue *, OrtTensorTypeAndShapeInfo **)                \
+    X(75, AllocatorAlloc, OrtStatus *, OrtAllocator *, size_t, void **)                                      \
+    X(76, AllocatorFree, OrtStatus *, OrtAllocator *, void *)                                                \
     X(85, KernelInfoGetAttribute_float, OrtStatus *, const OrtKernelInfo *, const char *, float *)           \
     X(86, KernelInfoGetAttribute_int64, OrtStatus *, const OrtKernelInfo *, const char *, int64_t *)         \
     X(90, KernelContext_GetInput, OrtStatus *, const OrtKernelContext *, size_t, const OrtValue **)          \
@@ -70,11 +76,13 @@ struct CustomOp {
       OrtValue **)                                                                                           \
     X(93, ReleaseStatus, void, OrtStatus *)                                                                  \
     X(99, ReleaseTensorTypeAndShapeInfo, void, OrtTensorTypeAndShapeInfo *)                                  \
+    X(132, ReleaseAllocator, void, OrtAllocator *)                                                           \
     X(193, KernelContext_GetGPUComputeStream, OrtStatus *, const OrtKernelContext *, void **)                \
     X(249, KernelInfoGetConstantInput_tensor, OrtStatus *, const OrtKernelInfo *, size_t, int *,              \
       const OrtValue **)                                                                                     \
     X(274, KernelContext_ParallelFor, OrtStatus *, const OrtKernelContext *, void (*)(void *, size_t), size_t, \
       size_t, void *)                                                                                        \
+    X(278, KernelInfoGetAllocator, OrtStatus *, const OrtKernelInfo *, int, OrtAllocator **)                 \
     X(414, GetTensorElementTypeAndShapeDataReference, OrtStatus *, const OrtValue *, int *, const int64_t **, \
       size_t *)
 

@@ -46,13 +46,35 @@ static OrtStatus *read_attributes(Node *node, const OrtKernelInfo *info) {
     return NULL;
 }
 
+static OrtStatus *read_constants(Node *node, const OrtKernelInfo *info) {
+    for (int i = 0; i < node->op->signature->inputs; i++) {
+        int constant = 0;
+        const OrtValue *value;
+        TRY(ORT(node->api, KernelInfoGetConstantInput_tensor)(info, i, &constant, &value));
+        if ((node->constant[i] = constant))
+            TRY(seqx_read_tensor(node->api, value, &node->shapes[i], &node->slots[i].data));
+    }
+    return NULL;
+}
+
+static void destroy_node(void *created) {
+    Node *node = created;
+    if (node) ORT(node->api, ReleaseAllocator)(node->allocator);
+    free(node);
+}
+
 static OrtStatus *create_node(const CustomOp *op, const OrtApi *api, const OrtKernelInfo *info, void **created) {
     Node node = {.api = api, .op = (const Op *)op};
     *created = NULL;
     TRY(read_attributes(&node, info));
-    TRY(seqx_gather_pages(&node, info));
+    TRY(read_constants(&node, info));
+    seqx_gather_pages(&node);
     TRY(node.op->backend->prepare(&node));
-    if (!(*created = malloc(sizeof node))) return seqx_fail(&node, STATUS_FAIL, "out of memory");
+    TRY(ORT(api, KernelInfoGetAllocator)(info, MEMORY_DEFAULT, &node.allocator));
+    if (!(*created = malloc(sizeof node))) {
+        ORT(api, ReleaseAllocator)(node.allocator);
+        return seqx_fail(&node, STATUS_FAIL, "out of memory");
+    }
     *(Node *)*created = node;
     return NULL;
 }
@@ -69,7 +91,7 @@ static OrtStatus *create_domain(const OrtApi *api, OrtCustomOpDomain **created) 
             .GetInputTypeCount = input_count,
             .GetOutputType = output_type,
             .GetOutputTypeCount = output_count,
-            .KernelDestroy = free,
+            .KernelDestroy = destroy_node,
             .GetInputCharacteristic = required,
             .GetOutputCharacteristic = required,
             .GetInputMemoryType = memory_type,

@@ -125,4 +125,4 @@ def _on_one_vector(each):
     return function
 
 
-exp2, softplus = _on_one_vector(exp2_each), _on_one_vector(softplus_each)
+exp2, silu, softplus = map(_on_one_vector, (exp2_each, silu_each, softplus_each))

@@ -138,7 +138,7 @@ EXPORT const char *seqx_cuda_launch(const char *name, const Slot *slots, void *s
 }
 
 /* Weights are in the GPU's memory, whose pages are the driver's affair. */
-OrtStatus *seqx_gather_pages(const Node *node, const OrtKernelInfo *info) { return NULL; }
+void seqx_gather_pages(const Node *node) {}
 
 static OrtStatus *prepare(Node *node) { return NULL; }
 
