@@ -49,7 +49,7 @@ AHEAD = 2048  # bytes of codes asked for before they are needed
 HEADER = 64  # bytes before a rounded row, which hold its step and its correction
 ROUNDED_PER_TILE = 16  # rows
 INPUT_BYTES = 192 * 1024  # of a tile's rounded rows, to stay in the second-level cache
-STREAM_BYTES = 320 * 1024  # of codes in a tile for a few rows, since a tile takes a while to reach full speed
+STREAM_BYTES = 128 * 1024  # of codes in a tile for a few rows, since a tile takes a while to reach full speed
 WANTED_TILES = 16
 
 

@@ -1,7 +1,7 @@
 """QuantizedMamba. Each phase is a phase of one of the kernels that make up the layer, so the bits are the same.
 
-With few rows, the convolution, the small products and the scan are too short to share out, and leave memory idle.
-They then run as one tile, while other threads stream the gate's weights, and the gate is applied afterwards.
+With few rows, the convolution and the two small products are too short to share out, and would leave memory idle.
+They then run as one tile, while other threads stream the gate's weights.
 """
 
 import numpy as np
@@ -10,15 +10,13 @@ from seqx.kernels.cpu.arguments import arguments_of
 from seqx.kernels.cpu.causal_conv import plan as plan_conv
 from seqx.kernels.cpu.causal_conv import run as run_conv
 from seqx.kernels.cpu.codes import CHUNK, PANEL, PLANE_BYTES
-from seqx.kernels.cpu.elementary import silu
 from seqx.kernels.cpu.quantized_linear import FEW_ROWS, HEADER
 from seqx.kernels.cpu.quantized_linear import plan as plan_linear
 from seqx.kernels.cpu.quantized_linear import run as run_linear
 from seqx.kernels.cpu.selective_scan import plan as plan_scan
 from seqx.kernels.cpu.selective_scan import run as run_scan
-from seqx.kernels.cpu.target import LANES, inline, routine
+from seqx.kernels.cpu.target import inline, routine
 from seqx.kernels.cpu.tiles import FLOAT_BYTES, LINE, Plan, pieces
-from seqx.kernels.cpu.vector import load_first, store_first
 from seqx.ops.signatures import CAUSAL_CONV, QUANTIZED_LINEAR, SELECTIVE_SCAN
 
 Linear, Conv, Scan = map(arguments_of, (QUANTIZED_LINEAR, CAUSAL_CONV, SELECTIVE_SCAN))
@@ -106,7 +104,7 @@ def _scan(op):
         x=_part(op, MIXED), dt=_part(op, INNER), A=op.A, B=_part(op, B), C=_part(op, C), dt_bias=op.dt_bias,
         skip=op.skip, gate=_part(op, GATES), past=op.scan_past, y=_part(op, INNER), present=op.scan_present,
         batch=op.batch, time=op.time, channels=op.channels, states=op.states,
-        softplus=1, gated=np.int64(not _overlaps(op)), scratch=op.scratch, shared=op.shared,
+        softplus=1, gated=1, scratch=op.scratch, shared=op.shared,
     )  # fmt: skip
 
 
@@ -136,33 +134,24 @@ def _run_part(op, phase, tile):
 
 @inline
 def plan(op, phase):
-    if _overlaps(op) and CONV <= phase <= SCAN:
+    if _overlaps(op) and CONV <= phase < SCAN:
         return Plan(0, 0, 0, 0)
     tiles, nanoseconds, scratch, _ = _plan_part(op, phase)
     if _overlaps(op) and phase == GATE:
         tiles += 1
-        for later in range(CONV, SCAN + 1):
+        for later in range(CONV, SCAN):
             part = _plan_part(op, later)
             nanoseconds, scratch = nanoseconds + part.nanoseconds, max(scratch, part.scratch_bytes)
     return Plan(tiles, nanoseconds, scratch, _start(op, END) * FLOAT_BYTES)
 
 
 @inline
-def _apply_gate(op):
-    y, gate, count = _part(op, INNER), _part(op, GATES), _rows(op) * op.channels
-    for at in range(0, count, LANES):
-        store_first(y + at, load_first(y + at, count - at) * silu(load_first(gate + at, count - at)), count - at)
-
-
-@inline
 def run(op, phase, tile):
     if _overlaps(op) and phase == GATE:
         if tile == 0:
-            for later in range(CONV, SCAN + 1):
+            for later in range(CONV, SCAN):
                 for piece in range(_plan_part(op, later).tiles):
                     _run_part(op, later, piece)
             return
         tile -= 1
-    if _overlaps(op) and phase == ROUND_OUT:  # which has one tile
-        _apply_gate(op)
     _run_part(op, phase, tile)

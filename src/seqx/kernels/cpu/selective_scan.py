@@ -12,6 +12,8 @@ from seqx.kernels.cpu.vector import fma, load, load_first, local, prefetch, spla
 
 GROUP = 4  # states, or vectors of channels, worked on side by side
 BLOCK_STEPS = 16
+FEW_STEPS = 4  # over which waiting for the state would take longer than the arithmetic
+AHEAD = 128  # channels of the state asked for before they are needed
 STAGED_FLOATS = 2048  # steps times channels, to stay in the first-level cache
 # Scratch holds these three vectors for each step, then the same for the next vector of channels.
 STEP, DRIVE, RESULT, STAGE = 0, LANES, 2 * LANES, 3 * LANES
@@ -75,6 +77,12 @@ def _advance_strip(op, states, n, A, old, new, t, steps, count, stride):
     B, C, at = op.B + t * op.states + n, op.C + t * op.states + n, n * op.channels
     staged = op.scratch
     for c in range(0, count, LANES):
+        if op.time <= FEW_STEPS:
+            ahead = at + c + AHEAD + (states * op.channels - count if c + AHEAD >= count else 0)
+            for row in range(states):
+                prefetch(A + ahead + row * op.channels)
+                prefetch(old + ahead + row * op.channels)
+                prefetch(new + ahead + row * op.channels)
         _advance(op, states, count - c, A + at + c, old + at + c, new + at + c, B, C, staged, steps)
         staged += stride
 
