@@ -8,6 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from seqx.exporter.quantization.layers import constant
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from op_graphs import bound_call, op_model, open_session
@@ -31,23 +34,26 @@ def readers(threads: int) -> dict[str, Callable[[], object]]:
 def one_layer(path: Path, tokens: int, threads: int) -> tuple[Callable[[], object], int]:
     """The products of a built-in model's first layer, whose weights then stay in the cache, and the count of layers."""
     model = ir.load(path)
+    InlinePass(criteria=lambda function: function.name == "QuantizedMamba")(model)
     products = [node for node in model.graph if node.op_type in ("MatMul", "QuantizedLinear")]
     weights = {node: node.inputs[1 if node.op_type == "MatMul" else 2] for node in products}
     layers = {weight.name.split(".")[2] for weight in weights.values() if ".layers." in weight.name}
     graph, feeds = ir.Graph([], [], nodes=[], opset_imports=model.opset_imports, name="products"), {}
 
-    def fresh(value: ir.Value) -> ir.Value:
-        copy = ir.Value(name=f"v{len(graph.initializers)}_{len(feeds)}", type=value.type, const_value=value.const_value)
-        if value.is_initializer():
-            copy.const_value = ir.tensor(value.const_value.numpy(), name=copy.name)
+    def fresh(value: ir.Value, width: int) -> ir.Value:
+        copy = ir.val(f"v{len(graph.initializers)}_{len(feeds)}", value.dtype or ir.DataType.FLOAT)
+        if (weight := constant(value)) is not None:
+            copy.const_value = ir.tensor(weight, name=copy.name)
             graph.register_initializer(copy)
         else:
-            feeds[copy.name] = np.random.default_rng(0).standard_normal((tokens, value.shape[-1]), np.float32)
+            feeds[copy.name] = np.random.default_rng(0).standard_normal((tokens, width), np.float32)
             graph.inputs.append(copy)
         return copy
 
     for node in (node for node, weight in weights.items() if ".layers.0." in weight.name):
-        inputs = [fresh(value) for value in node.inputs]
+        depth = node.inputs[1].shape[0]  # of the matrix, or of the gain
+        residual = node.attributes.get_int("first") if node.attributes.get_int("added") else depth
+        inputs = [fresh(value, residual if place else depth) for place, value in enumerate(node.inputs)]
         graph.append(
             ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs))
         )

@@ -9,8 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-# An idle thread pool spins for a while, and would take a core from the next rival.
-SETTLE_SECONDS = 0.05
+# ONNX Runtime's idle threads spin for about 50 ms, and would take a core from the next rival.
+SETTLE_SECONDS = 0.1
 
 
 def race(rivals: Mapping[str, Callable[[], object]], rounds: int = 5, turn: float = 0.05) -> dict[str, float]:

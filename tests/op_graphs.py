@@ -19,7 +19,7 @@ def op_model(name, opset=17, **attributes):
 
     def describe(value, tensor):
         value.name, value.type = tensor.name, ir.TensorType(ir.DataType.from_numpy(np.dtype(tensor.dtype)))
-        if "*" not in tensor.shape:
+        if not tensor.shape.startswith("*"):
             value.shape = ir.Shape([None] * len(tensor.axes))
         return value
 

@@ -5,7 +5,9 @@ import pytest
 from instruction_sets import limited_to
 from op_graphs import op_model, open_session
 
-LEVELS = ("baseline", "avx2", "avx512") if platform.machine() in ("x86_64", "AMD64") else ("baseline",)
+X86 = platform.machine() in ("x86_64", "AMD64")
+LEVELS = ("baseline", "avx2", "avx512") if X86 else ("baseline",)
+INTEGER_LEVELS = ("avx2_vnni", "avx512_vnni") if X86 else ("dotprod",)
 
 
 @functools.cache
@@ -18,3 +20,10 @@ def kernel(request):
     """Opens an op on one instruction set. The model has no definition, so whatever runs is the kernel."""
     with limited_to(request.param):
         yield functools.partial(_session, request.param)
+
+
+@pytest.fixture(params=LEVELS + INTEGER_LEVELS, scope="module")
+def level(request):
+    """Each instruction set that the quantised kernels are built for."""
+    with limited_to(request.param):
+        yield

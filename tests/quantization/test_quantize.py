@@ -69,12 +69,10 @@ def test_chunks_and_batch_mates_change_no_bit(mode, quantized, ids):
 
 def test_what_is_fused_stored_once_and_left_in_float32(quantized, full):
     graph = onnx.load(quantized("int4").path).graph
-    layer = ["QuantizedLinear", "CausalConv", "QuantizedLinear", "QuantizedLinear", "SelectiveScan", "QuantizedLinear"]
-    assert sorted(op_types(graph)) == sorted(["Gather", "QuantizedEmbedding", *layer, *layer, "QuantizedLinear"])
+    assert op_types(graph) == ["Gather", "QuantizedEmbedding", "QuantizedMamba", "QuantizedMamba", "QuantizedLinear"]
     assert sum(tensor.data_type == onnx.TensorProto.UINT8 for tensor in graph.initializer) == 2 * 4 + 1
     before, after = ({tensor.name: tensor for tensor in g.initializer} for g in (onnx.load(full).graph, graph))
-    scan = next(node for node in graph.node if node.op_type == "SelectiveScan")
-    assert all(after[scan.input[place]] == before[scan.input[place]] for place in (2, 5, 6))
+    assert all(after[name] == before[name] for name in graph.node[2].input[13:18])  # the convolution's and the scan's
     assert GenerationSession(quantized("int4").path).manifest.outputs[0].last_of is not None
 
 

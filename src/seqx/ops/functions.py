@@ -45,7 +45,7 @@ def inline(model: ir.Model) -> None:
         _resolve_branches(body)
         # Branches that were apart may have used the same names.
         ir.passes.Sequential(RemoveUnusedNodesPass(), NameFixPass())(ir.Model(body, ir_version=model.ir_version))
-        _prefix_names(body, f"{node.outputs[0].name or count}/")
+        _prefix_names(body, f"{node.outputs[0].name or count}/{node.op_type}/")
         ir.convenience.replace_all_uses_with(body.inputs, node.inputs)  # type: ignore[arg-type]
         _splice(node, body)
     for identifier in [key for key in model.functions if key[0] == DOMAIN]:
@@ -84,7 +84,9 @@ def _definition(name: str) -> onnx.FunctionProto:
     _drop_identities(body)
     NameFixPass()(model)
     body.opset_imports.clear()
-    body.opset_imports.update({"": 17} | {DOMAIN: VERSION for node in body if node.domain == DOMAIN})
+    body.opset_imports[""] = 17
+    if any(node.domain == DOMAIN for node in body):
+        body.opset_imports[DOMAIN] = VERSION
     attributes = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in (*signature.integers, *signature.floats)]
     return ir.serde.serialize_function(ir.Function(DOMAIN, name, graph=body, attributes=attributes))
 

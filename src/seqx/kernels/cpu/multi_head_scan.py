@@ -3,7 +3,7 @@
 import numpy as np
 
 from seqx.kernels.cpu.elementary import LOG2_E, exp2, silu_each, softplus
-from seqx.kernels.cpu.runs import copy
+from seqx.kernels.cpu.runs import copy, prefetch_run
 from seqx.kernels.cpu.target import LANES, inline
 from seqx.kernels.cpu.tiles import FLOAT_BYTES, LINE, Plan, locate_strip, pieces, split
 from seqx.kernels.cpu.vector import fma, load_first, local, prefetch, splat, store, store_first
@@ -11,6 +11,7 @@ from seqx.kernels.cpu.vector import fma, load_first, local, prefetch, splat, sto
 VECTORS = 4
 WIDTH = VECTORS * LANES
 STEPS_AHEAD = 2
+STATES_AHEAD = 8  # in a single step, whose time goes to waiting for the state
 
 
 @inline
@@ -40,6 +41,9 @@ def _advance(op, vectors, lanes, at, old, new, old_stride, new_stride, B, C, ste
         drive[v], y[v] = x * step, x * skip
     for n in range(op.states):
         inward, outward = splat(B[n]), splat(C[n])
+        if op.time == 1:
+            prefetch_run(old + (n + STATES_AHEAD) * old_stride, vectors * LANES)
+            prefetch_run(new + (n + STATES_AHEAD) * new_stride, vectors * LANES)
         for v in range(vectors):
             h[v] = fma(load_first(old + n * old_stride + v * LANES, lanes), decay, drive[v] * inward)
         for v in range(vectors):

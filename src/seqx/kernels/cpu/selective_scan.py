@@ -78,7 +78,8 @@ def _advance_strip(op, states, n, A, old, new, t, steps, count, stride):
     staged = op.scratch
     for c in range(0, count, LANES):
         if op.time <= FEW_STEPS:
-            ahead = at + c + AHEAD + (states * op.channels - count if c + AHEAD >= count else 0)
+            past_the_end = c + AHEAD >= count  # of the strip, which then begins again with the next states
+            ahead = at + c + AHEAD + (states * op.channels - count if past_the_end else 0)
             for row in range(states):
                 prefetch(A + ahead + row * op.channels)
                 prefetch(old + ahead + row * op.channels)
