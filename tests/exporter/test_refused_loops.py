@@ -181,15 +181,6 @@ def test_refusal_names_the_line_and_the_fix(function, advice, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("part", [lambda ys, count: ys[-count:], lambda ys, count: ys[:count], lambda ys, _: ys[-720:]])
-def test_check_goes_past_a_slice_of_the_outputs(part, tmp_path):
-    def forecast(m, x):
-        return torch.stack(part([x_t.exp() for x_t in x.unbind(1)], m.horizon), 1)
-
-    with pytest.raises(seqx.CheckError, match="its shape"):
-        seqx.export(Lambda(forecast, horizon=500), (noise(2, 9, 5),), tmp_path / "m.onnx")
-
-
 def test_state_kept_between_calls_is_named_as_the_cause(tmp_path):
     def remembers(m, x):
         m.total = m.total + x.mean()

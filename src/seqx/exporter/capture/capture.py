@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from seqx.exporter.capture import substitutes
 from seqx.exporter.capture.interceptor import Interceptor
 from seqx.exporter.capture.location import error_line
 from seqx.exporter.capture.sizes import Limits, Sizes, current_sizes
+from seqx.exporter.capture.stretching import Stretcher
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.example import Example
 from seqx.exporter.graph import build
@@ -37,14 +38,43 @@ class Captured:
 
 
 def capture(model: torch.nn.Module, example: Example, keep: Sequence[str] | None) -> Captured:
-    sizes = Sizes(example.batch, example.length)
-    tracer = Tracer(sizes)
-    twins = list(example.tensors())
+    with _ONE_AT_A_TIME, calling.evaluating(model):
+        namespaces, tracer = _warm_up(model, example), Tracer(Sizes(example.batch, example.length))
+        swaps = substitutes.Substitutes(tracer, namespaces)
+        graph, routes = _record(model, example, keep, namespaces, swaps, tracer)
+        graph, limits = lift_loops(graph, tracer.loops, tracer.sizes), tracer.sizes.limits()
+        if tracer.joins_lists:
+            _refuse_cut_lists(model, example, keep, namespaces)
+    return Captured(graph, routes, limits, tuple(swaps.notes), tuple(swaps.adjustments), tracer.numbers)
+
+
+def _refuse_cut_lists(
+    model: torch.nn.Module, example: Example, keep: Sequence[str] | None, namespaces: list[Namespace]
+) -> None:
+    tracer = Tracer(Sizes(example.batch, example.length))
+    stretcher = Stretcher(tracer)
+    try:
+        _record(model, example, keep, namespaces, substitutes.Substitutes(tracer, namespaces), tracer, stretcher)
+    except ExportError:
+        if stretcher.found_a_cut:  # any other failure is the stretching's own doing
+            raise
+    finally:
+        stretcher.restore()
+
+
+def _record(
+    model: torch.nn.Module,
+    example: Example,
+    keep: Sequence[str] | None,
+    namespaces: list[Namespace],
+    swaps: substitutes.Substitutes,
+    tracer: Tracer,
+    stretcher: Stretcher | None = None,
+) -> tuple[Graph, dict[str, Route]]:
+    twins, interceptor = list(example.tensors()), Interceptor(tracer, stretcher)
     inputs = tuple(build.graph_input(spec.name, example.shape_of(spec), twin.dtype) for spec, twin in twins)
-    with _ONE_AT_A_TIME, calling.evaluating(model), ExitStack() as stack:
-        namespaces = _warm_up(model, example)
-        swaps, interceptor = substitutes.Substitutes(tracer, namespaces), Interceptor(tracer)
-        stack.callback(current_sizes.reset, current_sizes.set(sizes))
+    with ExitStack() as stack:
+        stack.callback(current_sizes.reset, current_sizes.set(tracer.sizes))
         stack.callback(_remember(model), lambda before, after: True)
         stack.enter_context(swaps.installed(model))
         for name, function in interceptor.builtins().items():
@@ -58,11 +88,10 @@ def capture(model: torch.nn.Module, example: Example, keep: Sequence[str] | None
         # In inference mode, whole operations such as `linear` reach the tracer before PyTorch takes them apart.
         with torch.inference_mode(), torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):
             tensors = [tracer.wrap(node, twin.clone()) for node, (_, twin) in zip(inputs, twins, strict=True)]
-            result = _trace(model, example.arguments(tensors), tracer, interceptor)
+            result = _trace(model, example.arguments(tensors), tracer, interceptor, stretcher or nullcontext())
             routes = _output_routes(result, keep, {spec.name for spec in example.inputs})
             outputs = tuple(tracer.read(calling.follow(result, route)) for route in routes.values())
-    graph = lift_loops(Graph(inputs, outputs, taps=taps), tracer.loops, sizes)
-    return Captured(graph, routes, sizes.limits(), tuple(swaps.notes), tuple(swaps.adjustments), tracer.numbers)
+    return Graph(inputs, outputs, taps=taps), routes
 
 
 _ONE_AT_A_TIME = threading.RLock()  # a capture changes globals, and must find them as it left them
@@ -128,9 +157,15 @@ def _following_modules(model: torch.nn.Module, tracer: Tracer) -> Iterator[dict[
         yield taps
 
 
-def _trace(model: torch.nn.Module, arguments: dict[str, Any], tracer: Tracer, interceptor: Interceptor) -> Any:
+def _trace(
+    model: torch.nn.Module,
+    arguments: dict[str, Any],
+    tracer: Tracer,
+    interceptor: Interceptor,
+    above: AbstractContextManager[Any],
+) -> Any:
     try:
-        with tracer, interceptor:
+        with tracer, interceptor, above:
             result = calling.call(model, arguments)
     except Exception as error:
         if tracer.error:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 
 from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.steps import LoopRunner, Step, Steps
+from seqx.exporter.capture.stretching import Stretcher
 from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import READS_A_VALUE, Tracer
 from seqx.exporter.graph import recurrent
@@ -19,9 +20,9 @@ from seqx.exporter.graph.node import Node
 class Interceptor(TorchFunctionMode):
     """A method named `on_NAME` takes the PyTorch call NAME, or declines it with NotImplemented."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, stretcher: Stretcher | None) -> None:
         super().__init__()
-        self.tracer, self.runner = tracer, LoopRunner(tracer)
+        self.tracer, self.runner = tracer, LoopRunner(tracer, stretcher)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
@@ -170,12 +171,19 @@ class Interceptor(TorchFunctionMode):
             return items if isinstance(items, Steps) else list(items)
 
         def any_isinstance(value: Any, kinds: Any) -> bool:
-            plain = 0 if isinstance(value, torch.SymInt | Step) else 0.0 if isinstance(value, torch.SymFloat) else value
-            return isinstance(plain, kinds)
+            return isinstance(_of_plain_type(value), kinds)
+
+        def any_type(value: Any, *rest: Any, **options: Any) -> type:
+            return type(_of_plain_type(value), *rest, **options)
 
         classes: dict[str, Any] = {"list": any_list, "range": any_range, "enumerate": any_enumerate, "zip": any_zip}
+        classes["type"] = any_type
         posing = {name: _posing_as(getattr(builtins, name), new) for name, new in classes.items()}
         return {"len": any_len, "isinstance": any_isinstance, **posing}
+
+
+def _of_plain_type(value: Any) -> Any:
+    return 0 if isinstance(value, torch.SymInt | Step) else 0.0 if isinstance(value, torch.SymFloat) else value
 
 
 def _has_step(key: Any) -> bool:

@@ -110,7 +110,7 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]]:
 def numbers_named(frame: FrameType | None) -> set[int]:
     """The whole numbers that the running model code names: literals, variables and attributes.
 
-    A slice of a list, as in `outputs[-500:]`, leaves no trace in a few steps. A probe that is longer shows it.
+    A branch on the length of a list's copy, or a slice of a tuple, shows only in a probe that is longer.
     """
     numbers: set[int] = set()
     while frame is not None and frame.f_globals.get("__name__") != calling.__name__:

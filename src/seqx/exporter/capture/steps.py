@@ -12,6 +12,7 @@ from seqx.exporter.capture import appending
 from seqx.exporter.capture.location import user_frame
 from seqx.exporter.capture.loop import Loop
 from seqx.exporter.capture.steady import Snapshot, numbers_named
+from seqx.exporter.capture.stretching import COPIES, Stretcher, lists_ending_in
 from seqx.exporter.capture.tensors import Cell, Traced
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.graph import build
@@ -149,8 +150,8 @@ class Steps:
 class LoopRunner:
     """Runs the steps of each loop until they repeat."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
+    def __init__(self, tracer: Tracer, stretcher: Stretcher | None) -> None:
+        self.tracer, self._stretcher = tracer, stretcher
         self._last: list[Traced | Cell] = []  # what the latest step touched
         self._growing: dict[int, tuple[Any, Loop, int]] = {}  # by id: a list, its loop, and its growth in a step
 
@@ -164,7 +165,7 @@ class LoopRunner:
         _, loop, growth = self._growing[id(items)]
         if growth != 1:
             self.tracer.refuse("takes the length of a list that a loop fills unevenly. Use the step index")
-        extra = len(items) - len(loop.steps)
+        extra = len(items) % COPIES - len(loop.steps)
         return (
             self.tracer.sizes.symint(tidy(loop.count + extra)) if loop.finished else Step(self.tracer, loop, 1, extra)
         )
@@ -208,6 +209,13 @@ class LoopRunner:
                 tensor = next(item for item in self._last if isinstance(item, Traced) and item.cell.ordinal == place)
                 # The model holds this very object, so it must take on the full length.
                 torch.utils.swap_tensors(tensor, tracer.wrap(appending.fully_grown(loop, place)))
+        if self._stretcher:
+            self._stretcher.stretch(self._filled_by(loop, after))
+
+    def _filled_by(self, loop: Loop, variables: Snapshot) -> list[list[Any]]:
+        named = [items for items, filler, _ in self._growing.values() if filler is loop and isinstance(items, list)]
+        steady = {id(self._last), *(id(items) for items, _ in variables.lists.values())}
+        return named or [items for items in lists_ending_in(self._last, len(loop.steps)) if id(items) not in steady]
 
     def _end_step(self, loop: Loop) -> None:
         self._last = loop.touched

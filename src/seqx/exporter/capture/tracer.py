@@ -34,6 +34,7 @@ class Tracer(TorchDispatchMode):
         self.called: dict[str, torch.nn.Module] = {}  # since the latest loop began
         self.loops: list[Loop] = []
         self.numbers: set[int] = set()  # that the code around the loops names
+        self.joins_lists = False
         self.loop: Loop | None = None  # the one that is running
         self.error: ExportError | None = None  # kept, in case the model catches it
 
@@ -168,6 +169,7 @@ class Tracer(TorchDispatchMode):
         if name in ("stack", "cat") and self.loops:
             joined = join_steps(nodes[0], [*nodes[1:], options.get("dim", 0)][0], name == "stack", self.loop)
             if joined is not None:
+                self.joins_lists = True
                 return self.wrap(joined)
         if name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
             func = torch.reshape  # a twin's strides can differ from those in the original
