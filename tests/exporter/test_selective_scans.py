@@ -1,5 +1,8 @@
 """The main job: a selective-scan model, in the many ways in which one is written."""
 
+import contextlib
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -139,6 +142,20 @@ def test_weights_past_the_file_limit_go_beside_it(tmp_path, monkeypatch):
     export_and_compare(language_model(), ids(2, 30), tmp_path / "m.onnx")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
     assert (tmp_path / "m.onnx").stat().st_size < 100_000
+
+
+@pytest.mark.parametrize("renames", range(5))
+def test_a_model_in_two_files_is_whole_wherever_its_replacement_stops(renames, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_file, "_LARGEST_FILE", 5000)
+    path, x, rename = tmp_path / "m.onnx", torch.ones(1, 4, 40), Path.replace
+    older, newer = (torch.nn.Sequential(torch.nn.Linear(40, wide), torch.nn.Linear(wide, 9)) for wide in (60, 50))
+    seqx.export(older, (x,), path)
+    allowed = iter([rename] * renames)
+    monkeypatch.setattr(Path, "replace", lambda *names: next(allowed)(*names))
+    with contextlib.suppress(StopIteration, RuntimeError):
+        seqx.export(newer, (x,), path)
+    assert_close(seqx.Session(path).run(x.numpy()), (older if renames < 2 else newer)(x))
+    assert renames < 4 or sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
 
 
 def test_failed_check_keeps_the_older_file(tmp_path, monkeypatch):

@@ -57,7 +57,9 @@ def say_overview(path: Path) -> None:
 
 
 def _heading(path: Path, manifest: "Manifest") -> str:
-    size = sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.exists())
+    from seqx.runtime.files import model_bytes
+
+    size = model_bytes(path)
     states = f"{len(manifest.states)} state{'' if len(manifest.states) == 1 else 's'}"
     if not manifest.streamable:
         return f"{path} ({in_bytes(size)}): whole sequences only"

@@ -111,6 +111,8 @@ def with_source_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def refuse_overwriting(output: Path, inputs: Iterable[Path | None]) -> None:
-    files = [file for path in inputs if path for file in (path, Path(f"{path}.data"))]  # a large model's weights
+    from seqx.runtime.files import weights_beside
+
+    files = [file for path in inputs if path for file in (path, weights_beside(path))]
     if output.exists() and any(file.exists() and file.samefile(output) for file in files):
         raise InputError(f"{output} is one of this command's inputs. Choose another output path.")

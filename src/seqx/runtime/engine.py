@@ -12,6 +12,7 @@ import onnxruntime as ort
 
 from seqx.errors import InputError, SeqxError
 from seqx.runtime.device import CPU, Device
+from seqx.runtime.files import weights_beside
 from seqx.runtime.graph_edits import ORT_VERSION
 from seqx.runtime.huge_pages import gather_pages, private_memory
 from seqx.runtime.model_file import ModelFile
@@ -153,11 +154,11 @@ def _default_threads() -> int:
 
 
 def _load_error(path: Path, error: Exception) -> SeqxError:
-    data = path.with_name(f"{path.name}.data")
     if re.search(r"external|\.data\b", str(error), re.IGNORECASE):
         return InputError(
             f"{path} keeps its weights in a second file, which is missing or cut short. Copy that file (such as "
-            f"{data.name}) beside it, under the name that it was exported with. ONNX Runtime says: {reason(error)}"
+            f"{weights_beside(path).name}) beside it, under the name that it was exported with. "
+            f"ONNX Runtime says: {reason(error)}"
         )
     return InputError(f"ONNX Runtime {ort.__version__} cannot load {path}: {reason(error)}")
 

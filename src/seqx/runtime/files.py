@@ -3,6 +3,8 @@
 import errno
 import os
 import re
+import secrets
+import shutil
 import tempfile
 import zipfile
 import zlib
@@ -19,6 +21,15 @@ PathLike = str | os.PathLike[str]
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SHORT_WRITE = re.compile(r"\d+ requested and \d+ written")  # NumPy's `tofile` gives no errno
+
+
+def weights_beside(model: Path) -> Path:
+    """Where a model of more than 2 GB keeps its weights."""
+    return Path(f"{model}.data")
+
+
+def model_bytes(model: Path) -> int:
+    return sum(file.stat().st_size for file in (model, weights_beside(model)) if file.exists())
 
 
 @contextmanager
@@ -48,12 +59,22 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def _publish(draft: Path, destination: Path) -> None:
-    written = [*(file for file in draft.parent.iterdir() if file != draft), draft]
-    for file in written:
+    moves = {file: file.name for file in sorted(draft.parent.iterdir(), key=lambda file: file == draft)}
+    weights, spare = weights_beside(draft), None
+    if weights.exists() and (destination / weights.name).exists():
+        # Two renames would pair the old graph with the new weights for a moment. So a graph that reads a spare copy
+        # goes first. The spare's name is as long as the true one, which keeps the protobuf valid.
+        spare, interim = weights.with_suffix(f".{secrets.token_hex(2)}"), weights.with_suffix(".interim")
+        shutil.copyfile(weights, spare)
+        interim.write_bytes(draft.read_bytes().replace(weights.name.encode(), spare.name.encode()))
+        moves = {spare: spare.name, interim: draft.name} | moves
+    for file in moves:
         with file.open("rb+") as handle:
             os.fsync(handle.fileno())
-    for file in written:
-        file.replace(destination / file.name)
+    for file, name in moves.items():
+        file.replace(destination / name)
+    if spare:
+        (destination / spare.name).unlink()
 
 
 def read_arrays(path: PathLike) -> np.ndarray | dict[str, np.ndarray]:

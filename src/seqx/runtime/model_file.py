@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from seqx.errors import InputError
 from seqx.runtime import wire
-from seqx.runtime.files import PathLike
+from seqx.runtime.files import PathLike, model_bytes
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 
 # Field numbers of onnx.proto.
@@ -49,7 +49,7 @@ def read_model_file(path: PathLike) -> ModelFile:
             torchscript = magic.startswith(b"PK\x03\x04")
             text, fused = (_archived_manifest(file, path), False) if torchscript else _onnx_header(file, path)
             fingerprint = _fingerprint(file, text)
-        size = sum(part.stat().st_size for part in (path, path.with_name(f"{path.name}.data")) if part.exists())
+        size = model_bytes(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     try:

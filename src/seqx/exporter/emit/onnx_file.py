@@ -5,6 +5,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from seqx.runtime.files import weights_beside
 from seqx.runtime.wire import header
 
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the parser
@@ -25,10 +26,10 @@ def save_onnx(model: ir.Model, path: Path) -> None:
             model.graph.register_initializer(value)
     stubs = {n: onnx.TensorProto(name=n, dims=t.shape.numpy(), data_type=t.dtype.value) for n, t in tensors.items()}
     if proto.ByteSize() + sum(tensors[n].nbytes + stub.ByteSize() + 16 for n, stub in stubs.items()) > _LARGEST_FILE:
-        with path.with_name(f"{path.name}.data").open("wb") as file:
+        with weights_beside(path).open("wb") as file:
             for name, stub in stubs.items():
                 file.seek(-file.tell() % 2**16, 1)  # aligned for memory mapping on every system
-                place = {"location": f"{path.name}.data", "offset": file.tell(), "length": tensors[name].nbytes}
+                place = {"location": weights_beside(path).name, "offset": file.tell(), "length": tensors[name].nbytes}
                 stub.external_data.extend(onnx.StringStringEntryProto(key=k, value=str(v)) for k, v in place.items())
                 stub.data_location = onnx.TensorProto.EXTERNAL
                 file.write(tensors[name].tobytes())

@@ -16,7 +16,7 @@ from seqx.exporter.quantization.precision import MOST_GROWTH, Plan, first_plan, 
 from seqx.exporter.quantization.report import Accuracy, Change, QuantizationReport
 from seqx.exporter.quantization.samples import Samples, gather, language_model
 from seqx.parity.checker import check
-from seqx.runtime.files import PathLike, replacing
+from seqx.runtime.files import PathLike, model_bytes, replacing, weights_beside
 from seqx.runtime.inputs import select
 from seqx.runtime.measurement import measure
 from seqx.runtime.model_file import ModelFile, read_model_file
@@ -52,7 +52,7 @@ def quantize(
     if tokenizer is not None and not Path(tokenizer).is_file():
         raise InputError(f"There is no tokenizer at {tokenizer}.")
     tokenizer = tokenizer_path(file.path) if tokenizer is None else Path(tokenizer)
-    _validate(file, out, (file.path, _weights_beside(file.path), data, tokenizer))
+    _validate(file, out, (file.path, weights_beside(file.path), data, tokenizer))
     with replacing(out) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
         run = _Quantization(file, chosen, budget, draft, threads, progress or (lambda stage: None))
         report = run.run(data, tokenizer, inline, Path(scratch, "watched.onnx"), out)
@@ -73,14 +73,6 @@ def quantize_draft(draft: Path, destination: Path, mode: str, **options: Any) ->
         except SeqxError as error:
             message = str(error).replace(aside, str(destination.parent)).replace(str(draft), str(destination))
             raise type(error)(message) from error
-
-
-def _weights_beside(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")
-
-
-def _bytes(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, _weights_beside(path)) if file.exists())
 
 
 def _validate(file: ModelFile, out: Path, sources: tuple[Path | None, ...]) -> None:
@@ -127,7 +119,7 @@ class _Quantization:
             self.mode.name,
             self.budget,
             samples.source,
-            Change(_bytes(self.file.path), _bytes(self.draft)),
+            Change(model_bytes(self.file.path), model_bytes(self.draft)),
             *self._speeds(session, samples.long),
             accuracy,
             self._perplexity(session, samples),
