@@ -12,7 +12,7 @@ import torch
 from seqx import ops
 from seqx.exporter.emit.onnx_writer import Writer, onnx_type
 from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.dims import BATCH, TIME, is_static, product, tidy
+from seqx.exporter.graph.dims import BATCH, TIME, bind, is_static, product, tidy
 from seqx.exporter.graph.node import Node, walk
 from seqx.exporter.graph.torch_source import evaluate, is_folded
 
@@ -165,7 +165,11 @@ class Translator:
         return self.op("Slice", x, *(self.writer.literal([value]) for value in (-1, -_END, node.attrs[0], -1)))
 
     def _cumsum(self, node: Node, x: ir.Value) -> ir.Value:
-        return self.op("CumSum", x, self.writer.literal(node.attrs[0]))
+        axis = self.writer.literal(node.attrs[0])
+        if node.dtype is not torch.float32 or is_static(bind(node.shape[node.attrs[0]], self.writer.sizes)):
+            return self.op("CumSum", x, axis)
+        # As PyTorch does. Over a long sequence, a float32 total would lose its small terms.
+        return self._cast(node, self.op("CumSum", self.op("Cast", x, to=ir.DataType.DOUBLE), axis))
 
     def _layer_norm(self, node: Node, *args: ir.Value) -> ir.Value:
         return self.op("LayerNormalization", *args, axis=-1, epsilon=float(node.attrs[0]))

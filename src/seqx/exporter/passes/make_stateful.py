@@ -4,6 +4,7 @@ That is: the carries of scans, whatever is put before a sequence, running sums, 
 the position. Raises `NotStreamable` for a model that looks ahead.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -117,10 +118,22 @@ class _StateMaker:
             node = build.concat([history, steps], axis)
             keep(build.narrow(node, axis, TIME, TIME + history.shape[axis]))
         elif op == "cumsum":
-            total, keep = self._state(module, "sum", build.full(0, with_size(node.shape, axis, 1), node.dtype))
-            node = build.apply("add", node, total)
-            keep(build.narrow(node, axis, TIME - 1, TIME))
+            node = self._continued_sum(node, axis, module)
         return node
+
+    def _continued_sum(self, sums: Node, axis: int, module: str) -> Node:
+        """What rounding takes from the total is carried too, or over many chunks it would add up."""
+        zero = build.full(0, with_size(sums.shape, axis, 1), sums.dtype)
+        total, keep_total = self._state(module, "sum", zero)
+        if sums.dtype is torch.float32:
+            lost, keep_lost = self._state(module, "remainder", zero)
+            sums = build.apply("add", sums, lost)
+        result = build.apply("add", sums, total)
+        keep_total(new_total := build.narrow(result, axis, TIME - 1, TIME))
+        if sums.dtype is torch.float32:
+            lost = build.apply("sub", build.narrow(sums, axis, TIME - 1, TIME), build.apply("sub", new_total, total))
+            keep_lost(build.apply("where", build.apply("lt", build.apply("abs", lost), math.inf), lost, zero))
+        return result
 
     def _carry(self, node: Node, module: str) -> Node:
         kind = {"scan": "carry", "rnn": node.attrs[0]}.get(node.op) or recurrent.STATE_KINDS[node.attrs[0]]
