@@ -80,6 +80,8 @@ def fusions_of(graph: Graph) -> tuple[tuple[str, ...], tuple[str, ...]]:
         module = node.origin.module or "model"
         if node.op == "fused":
             fused.append(f"{module}: {node.attrs[0]}")
+        elif node.op == "rnn" and (kernel := recurrent.rnn_kernel(node)):
+            fused.append(f"{module}: {kernel}")
         elif node.op == "scan":
             unfused.append(f"{module}: the loop at {node.origin.line} stays a Scan: {node.attrs[0].why_unfused}")
     return tuple(fused), tuple(unfused)

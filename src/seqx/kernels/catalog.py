@@ -26,6 +26,8 @@ KERNELS = (
     Kernel(signatures.SELECTIVE_SCAN, "selective_scan"),
     Kernel(signatures.MULTI_HEAD_SCAN, "multi_head_scan"),
     Kernel(signatures.LINEAR_RECURRENCE, "linear_recurrence"),
+    Kernel(signatures.FUSED_LSTM, "fused_lstm", phases=2),
+    Kernel(signatures.FUSED_GRU, "fused_gru", phases=2),
     Kernel(signatures.CAUSAL_CONV, "causal_conv"),
     Kernel(signatures.RMS_NORM, "rms_norm"),
     Kernel(signatures.GEOMETRIC_ATTENTION, "geometric_attention", phases=2),

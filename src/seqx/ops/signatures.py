@@ -94,6 +94,26 @@ LINEAR_RECURRENCE = Signature(
     outputs=(Tensor("h", "batch, time, channels"), Tensor("present", "batch, channels")),
 )
 
+
+def _gated(name: str, definition: str, gates: int, states: tuple[str, ...]) -> Signature:
+    depths = {"input_weight": "depth", "hidden_weight": "hidden", "bias": "2"}
+    return Signature(
+        name,
+        definition,
+        inputs=(
+            Tensor("x", "time, batch, depth"),
+            *(Tensor(key, f"(hidden + 15) / 16, {depth}, {gates}, 16") for key, depth in depths.items()),
+            *(Tensor(f"past{state}", "batch, hidden") for state in states),
+        ),
+        outputs=(Tensor("y", "time, batch, hidden"), *(Tensor(f"present{state}", "batch, hidden") for state in states)),
+        integers=("hidden",),
+        requires=("hidden > 0 && hidden < 2147483647",),
+    )
+
+
+FUSED_LSTM = _gated("FusedLSTM", "gated:fused_lstm", 4, ("", "_cell"))
+FUSED_GRU = _gated("FusedGRU", "gated:fused_gru", 3, ("",))
+
 CAUSAL_CONV = Signature(
     "CausalConv",
     "layers:causal_conv",
@@ -230,6 +250,8 @@ SIGNATURES = {
         SELECTIVE_SCAN,
         MULTI_HEAD_SCAN,
         LINEAR_RECURRENCE,
+        FUSED_LSTM,
+        FUSED_GRU,
         CAUSAL_CONV,
         RMS_NORM,
         GEOMETRIC_ATTENTION,

@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 
 from seqx import ops
+from seqx.exporter.emit.networks import write_network
 from seqx.exporter.emit.onnx_writer import Writer, onnx_type
 from seqx.exporter.graph import build, recurrent
 from seqx.exporter.graph.dims import BATCH, TIME, bind, is_static, product, tidy
@@ -25,23 +26,16 @@ _NAMES = {
 _WITH_AXIS = {"concat": "Concat", "gather": "Gather", "gather_elements": "GatherElements"}
 _WITH_AXIS |= {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
 _REDUCE = {"sum": "Sum", "mean": "Mean", "prod": "Prod", "amax": "Max", "amin": "Min"}
-# Each ONNX op, the place in PyTorch's order of each of its gates, and its attributes.
-_NETWORKS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
-    "gru": ("GRU", (1, 0, 2), {"linear_before_reset": 1}),
-    "lstm": ("LSTM", (0, 3, 1, 2), {}),
-    "rnn_tanh": ("RNN", (0,), {"activations": ["Tanh"]}),
-    "rnn_relu": ("RNN", (0,), {"activations": ["Relu"]}),
-}
 _END = np.iinfo(np.int64).max
 
 
 class Translator:
     """A method named `_OP` writes the operation OP, given its node and its arguments' values."""
 
-    def __init__(self, writer: Writer, weight_names: Mapping[int, str]) -> None:
+    def __init__(self, writer: Writer, weight_names: Mapping[int, str], fuse_networks: bool) -> None:
         self.writer, self.op = writer, writer.op
         self.values: dict[Node, Any] = {}
-        self._weight_names = weight_names
+        self._weight_names, self._fuse_networks = weight_names, fuse_networks
         self._constants: dict[Node, ir.Value] = {}
         self._tables: set[Node] = set()
         self._magnified: set[Node] = set()
@@ -84,7 +78,7 @@ class Translator:
     def _write(self, node: Node) -> Any:
         op = node.op
         if op == "rnn":
-            return self._rnn(node)
+            return write_network(node, self.writer, self.translate, self._fuse_networks)
         args = [self.value(_without_leading_ones(arg, node)) for arg in node.args]
         if method := getattr(self, f"_{op}", None):
             return method(node, *args)
@@ -192,21 +186,6 @@ class Translator:
         count = len(recurrent.result_types(node))
         values = self.writer.many(f"{ops.DOMAIN}.{node.attrs[0]}", args, count or 1, **dict(node.attrs[1]))
         return values if count else values[0]
-
-    def _rnn(self, node: Node) -> list[ir.Value]:
-        name, order, attributes = _NETWORKS[node.attrs[0]]
-        x, weights, states = node.args[0], node.args[1:5], node.args[5:]
-        width = states[0].shape[-1]
-        w, r, *biases = (
-            build.concat([build.narrow(part, 0, gate * width, (gate + 1) * width) for gate in order], 0)
-            for part in weights
-        )
-        inputs = [x, *(build.unsqueeze(part, 0) for part in (w, r, build.concat(biases, 0), *states))]
-        values: list[Any] = self.translate(inputs)
-        outputs = self.writer.many(
-            name, [*values[:4], None, *values[4:]], 1 + len(states), hidden_size=width, **attributes
-        )
-        return [self.op("Squeeze", value, self.writer.literal([int(value is outputs[0])])) for value in outputs]
 
     def _scan(self, node: Node, *args: ir.Value) -> list[ir.Value]:
         writer, (body, count) = self.writer, node.attrs

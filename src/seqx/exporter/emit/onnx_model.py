@@ -31,7 +31,8 @@ def to_onnx(
     graph: Graph, output_names: list[str], weight_names: Mapping[int, str], options: OnnxOptions
 ) -> tuple[ir.Model, tuple[Tap, ...]]:
     writer = Writer(options.opset, options.step_sizes)
-    translator = Translator(writer, weight_names)
+    standard = options.inline or bool(options.step_sizes)
+    translator = Translator(writer, weight_names, fuse_networks=not standard)
     for node in (*graph.inputs, *(state.past for state in graph.states)):
         translator.values[node] = writer.add_input(node.attrs[0], node.shape, node.dtype)
     names = [*output_names, *(f"present.{state.name}" for state in graph.states)]
@@ -49,7 +50,7 @@ def to_onnx(
     tapped = {
         key: (translator.values[node].name, node) for key, node in graph.taps.items() if node in translator.values
     }
-    if options.inline or options.step_sizes:
+    if standard:
         ops.inline_definitions(model)
     if options.step_sizes:
         make_plain_step(model)

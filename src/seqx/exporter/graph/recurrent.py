@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from seqx.exporter.graph import build
-from seqx.exporter.graph.dims import Dim
+from seqx.exporter.graph.dims import Dim, product
 from seqx.exporter.graph.node import Body, Node, make
 
 # The fused ops that take a state last and return it second, with the state's name in the file.
 STATE_KINDS = {"SelectiveScan": "scan", "MultiHeadScan": "scan", "LinearRecurrence": "recurrence", "CausalConv": "conv"}
+_MOST_CACHED_WEIGHTS = 300_000
 LOGCUMSUMEXP = "it is a logcumsumexp, which needs a running maximum"
 
 
@@ -50,6 +51,13 @@ def recurrence(a: Node, b: Node, initial: Node, loop: Any = None) -> Node:
 def rnn(args: Sequence[Node], kind: str) -> Node:
     """One layer, one direction: x [time, batch, in], PyTorch's four weights, and each state [batch, hidden]."""
     return make("rnn", tuple(args), (kind,), (), torch.bool)
+
+
+def rnn_kernel(node: Node) -> str | None:
+    """The fused op for an `rnn`. With weights beyond a core's cache, ONNX's op wins by sharing each step out."""
+    weights = node.args[1:3]
+    small = node.args[0].dtype is torch.float32 and sum(product(part.shape) for part in weights) <= _MOST_CACHED_WEIGHTS
+    return {"lstm": "FusedLSTM", "gru": "FusedGRU"}.get(node.attrs[0]) if small else None
 
 
 def fused(args: Sequence[Node], name: str, attributes: Mapping[str, Any] | tuple[tuple[str, Any], ...]) -> Node:

@@ -17,6 +17,7 @@ OUTPUTS = 3  # of a QuantizedLinear
 
 _FEWEST_VALUES = 256
 _PLACES_OF_WEIGHTS = {"Conv": (1,), "Gemm": (1,), "GRU": (1, 2), "LSTM": (1, 2), "RNN": (1, 2), "MatMul": (0, 1)}
+_PLACES_OF_WEIGHTS |= {"FusedGRU": (1, 2), "FusedLSTM": (1, 2)}
 
 
 @dataclass(frozen=True)

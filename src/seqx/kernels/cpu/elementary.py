@@ -17,6 +17,7 @@ from seqx.kernels.cpu.vector import (
     local,
     primitive,
     splat,
+    where,
 )
 
 LOG2_E = math.log2(math.e)
@@ -29,6 +30,8 @@ _EXP2 = np.array([0.00132647387, 0.00967151667, 0.0555073375, 0.24022242, 0.6931
 _LOG1P_RATIO = np.array(  # log(1 + e) / e on [0, 1]
     [0.00536472338, -0.0300654156, 0.0792039681, -0.137537582, 0.191536361, -0.248571594, 0.333213222, -0.499996479, 1]
 )
+# Taylor's series of tanh(x) / x in x ** 2, for where 1 - exp(-2x) would cancel.
+_TANH_RATIO, _TANH_SERIES_BELOW = np.array([-1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1]), 0.35
 
 
 def _avx512(builder, name, x, operand):
@@ -105,13 +108,23 @@ def softplus_each(values, count):
 
 
 @inline
-def silu_each(values, count):
+def _gate_each(values, count, by_itself):
     e = local(MOST, splat(0))
     for i in range(count):
         e[i] = values[i] * -LOG2_E
     exp2_each(e, count)
     for i in range(count):
-        values[i] /= e[i] + 1.0
+        values[i] = (values[i] if by_itself else splat(1)) / (e[i] + 1.0)
+
+
+@inline
+def sigmoid_each(values, count):
+    _gate_each(values, count, False)
+
+
+@inline
+def silu_each(values, count):
+    _gate_each(values, count, True)
 
 
 def _on_one_vector(each):
@@ -125,4 +138,13 @@ def _on_one_vector(each):
     return function
 
 
-exp2, silu, softplus = map(_on_one_vector, (exp2_each, silu_each, softplus_each))
+exp2, softplus = _on_one_vector(exp2_each), _on_one_vector(softplus_each)
+
+
+@inline
+def tanh(x):
+    square, ratio = local(1, x), local(1, x)
+    square[0] = x * x
+    _polynomial(ratio, square, 1, _TANH_RATIO)
+    e = exp2(abs(x) * (-2 * LOG2_E))
+    return where(abs(x) < _TANH_SERIES_BELOW, x * ratio[0], where(x < 0, e - 1.0, 1.0 - e) / (e + 1.0))

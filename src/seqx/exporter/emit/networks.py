@@ -1,0 +1,46 @@
+"""Writes a layer of nn.LSTM, nn.GRU or nn.RNN: as a fused op where one is faster, and else as ONNX's own."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import onnx_ir as ir
+
+from seqx import ops
+from seqx.exporter.emit.onnx_writer import Writer
+from seqx.exporter.graph import build, recurrent
+from seqx.exporter.graph.node import Node
+
+Translate = Callable[[Iterable[Node]], list[ir.Value]]
+
+# Each ONNX op, the place in PyTorch's order of each of its gates, and its attributes.
+_NETWORKS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "gru": ("GRU", (1, 0, 2), {"linear_before_reset": 1}),
+    "lstm": ("LSTM", (0, 3, 1, 2), {}),
+    "rnn_tanh": ("RNN", (0,), {"activations": ["Tanh"]}),
+    "rnn_relu": ("RNN", (0,), {"activations": ["Relu"]}),
+}
+_PANEL = 16
+
+
+def write_network(node: Node, writer: Writer, translate: Translate, fuse: bool) -> list[ir.Value]:
+    x, weights, states = node.args[0], node.args[1:5], node.args[5:]
+    hidden = states[0].shape[-1]
+    if fuse and (kernel := recurrent.rnn_kernel(node)):
+        biases = build.concat([build.unsqueeze(bias, 1) for bias in weights[2:]], 1)
+        inputs = translate([x, *(_in_panels(part, hidden) for part in (*weights[:2], biases)), *states])
+        return writer.many(f"{ops.DOMAIN}.{kernel}", inputs, 1 + len(states), hidden=hidden)
+    name, order, attributes = _NETWORKS[node.attrs[0]]
+    w, r, *both = (
+        build.concat([build.narrow(part, 0, gate * hidden, (gate + 1) * hidden) for gate in order], 0)
+        for part in weights
+    )
+    values = translate([x, *(build.unsqueeze(part, 0) for part in (w, r, build.concat(both, 0), *states))])
+    outputs = writer.many(name, [*values[:4], None, *values[4:]], 1 + len(states), hidden_size=hidden, **attributes)
+    return [writer.op("Squeeze", value, writer.literal([int(value is outputs[0])])) for value in outputs]
+
+
+def _in_panels(matrix: Node, hidden: int) -> Node:
+    """From [gates x hidden, depth] to [panels, depth, gates, 16]."""
+    gates, depth = matrix.shape[0] // hidden, matrix.shape[1]
+    padded = build.pad(build.reshape(matrix, (gates, hidden, depth)), 1, 0, -hidden % _PANEL)
+    return build.view(build.reshape(padded, (gates, padded.shape[1] // _PANEL, _PANEL, depth)), [1, 3, 0, 2])
