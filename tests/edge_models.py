@@ -8,7 +8,7 @@ import torch
 
 import seqx
 from seqx.deploy.packaging import package
-from seqx.models import GeometricLM, Mamba2LM, SelectiveLM
+from seqx.models import GeometricLM, Mamba2LM, MambaLM, SelectiveLM
 from seqx.models.characters import Corpus
 
 CORPUS = Corpus("".join(map(chr, range(32, 127))) + "\né€🙂ß")
@@ -55,6 +55,19 @@ class ShiftLM(torch.nn.Module):
         return self.head(torch.stack(steps, 1))
 
 
+class NetworksLM(torch.nn.Module):
+    """PyTorch's recurrent layers, and a running sum, which is taken in float64."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(100, 20), torch.nn.Linear(20, 100)
+        self.lstm, self.gru = torch.nn.LSTM(20, 20, batch_first=True), torch.nn.GRU(20, 20, batch_first=True)
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        return self.head(x + 4 * self.gru(4 * self.lstm(x)[0])[0] + torch.sin(x.cumsum(1) / 8))
+
+
 class Centre(torch.nn.Module):
     """Looks ahead, so it does not stream."""
 
@@ -70,12 +83,15 @@ _IDS = (torch.zeros(2, 8, dtype=torch.int64),)
 _SIGNAL = {"time_axis": {"x": ("time", "batch", 6), "gain": ("batch", 6)}, "synthetic": True}
 _RECIPES = {
     "ssm": (lambda: SelectiveLM(100, 32, 2), _IDS, {}),
+    "mamba": (lambda: MambaLM(100, 128, 1, d_state=4, tie_embeddings=False), _IDS, {}),
     "mamba2": (lambda: Mamba2LM(100, 32, 1, d_state=16, headdim=16, tie_embeddings=False), _IDS, {"last_only": True}),
     "attention": (_attention, _IDS, {}),
     "attention-step": (_attention, _IDS, {"step": True, "batch": 2, "max_length": 140}),
     "attention-inline": (_attention, _IDS, {"inline": True}),
     "ssm-step": (lambda: SelectiveLM(100, 32, 2), _IDS, {"step": True, "opset": 18}),
     "ssm-inline": (lambda: SelectiveLM(100, 32, 2), _IDS, {"inline": True}),
+    "networks": (NetworksLM, _IDS, {}),
+    "networks-inline": (NetworksLM, _IDS, {"inline": True}),
     "shift": (ShiftLM, _IDS, {}),
     "signal": (Signal, (torch.zeros(8, 2, 6), torch.zeros(2, 6)), _SIGNAL),
     "centre": (Centre, (torch.zeros(2, 8, 3),), {"synthetic": True}),

@@ -45,7 +45,7 @@ def genai_ids(folder):
     return [int(word) for word in printed.split()[3:]]
 
 
-@pytest.mark.parametrize("name", ["ssm", "mamba2", "attention", "shift"])
+@pytest.mark.parametrize("name", ["ssm", "mamba2", "attention", "networks", "shift"])
 def test_genai_gives_pytorchs_greedy_tokens(name):
     assert genai_ids(packaged(name, "genai")) == greedy(name)
 
@@ -56,9 +56,10 @@ def test_genai_continues_text():
     assert printed == f"{PROMPT}{greedy_text()}\n"
 
 
-def test_genai_runs_an_int8_file_as_seqx_does():
-    want = generate_ids(seqx.Session(exported("ssm-int8")), [1, 2, 3], max_tokens=24)
-    assert genai_ids(packaged("ssm-int8", "genai")) == list(want)
+@pytest.mark.parametrize("name", ["ssm-int8", "mamba-int8"])
+def test_genai_runs_an_int8_file_as_seqx_does(name):
+    want = generate_ids(seqx.Session(exported(name)), [1, 2, 3], max_tokens=24)
+    assert genai_ids(packaged(name, "genai")) == list(want)
 
 
 def test_genai_uses_the_kernels_and_can_do_without(tmp_path, monkeypatch):
@@ -79,7 +80,7 @@ def test_genai_refuses_the_searches_that_would_be_wrong(options, runs):
     assert result.returncode == 0 if runs else "invalid dimensions" in result.stderr, result.stderr
 
 
-@pytest.mark.parametrize("name", ["ssm-inline", "attention-inline", "ssm-step", "attention-step"])
+@pytest.mark.parametrize("name", ["ssm-inline", "attention-inline", "networks-inline", "ssm-step", "attention-step"])
 def test_openvino_streams_like_pytorch(name, tmp_path):
     manifest = seqx.Session(exported(name)).manifest
     batch, cuts = (manifest.step_batch, range(1, 40)) if manifest.step_batch else (2, [1, 2, 9, 10])
