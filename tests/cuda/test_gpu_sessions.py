@@ -16,7 +16,10 @@ from seqx.cli import app
 from seqx.models import HybridLM, Mamba2LM
 from seqx.parity import across_devices
 from seqx.parity.tf32 import torch_tf32
+from seqx.runtime.graph_edits import ORT_VERSION
 from seqx.runtime.placement import read_placement
+
+replays = pytest.mark.skipif(ORT_VERSION < (1, 30), reason="seqx replays no CUDA graph on an older ONNX Runtime")
 
 
 @pytest.fixture
@@ -37,6 +40,7 @@ def fed(stream, ids, sizes):
     return np.concatenate([stream.feed(chunk) for chunk in np.split(ids, np.cumsum(sizes), axis=1)], axis=1)
 
 
+@replays
 def test_steps_replay_between_chunks_and_other_streams(gpu, toy):
     session, ids = seqx.Session(toy, "cuda:1"), tokens(2, 30)
     first, second = session.stream(2), session.stream(2)
@@ -55,6 +59,7 @@ def test_a_step_moves_only_its_inputs_and_outputs(gpu, toy):
     assert sum(ids.nbytes + stream.feed(ids).nbytes for _ in range(5)) == gpu.bytes_moved
 
 
+@replays
 def test_finished_streams_hand_on_their_graphs_but_not_their_state(gpu, toy):
     session = seqx.Session(toy, "cuda")
     for length in range(3, 9):
@@ -62,6 +67,7 @@ def test_finished_streams_hand_on_their_graphs_but_not_their_state(gpu, toy):
     assert len(gpu.sessions[0].graphs) == 2
 
 
+@replays
 def test_steps_stay_right_when_the_graphs_run_out(gpu, toy, monkeypatch):
     monkeypatch.setattr("seqx.runtime.replay._MOST_GRAPHS", 3)
     session = seqx.Session(toy, "cuda")
@@ -75,6 +81,7 @@ def test_steps_stay_right_when_the_graphs_run_out(gpu, toy, monkeypatch):
 
 
 @pytest.mark.parametrize("on_cpu", [set(), {"past.position"}, {"x"}])
+@replays
 def test_a_growing_cache_with_inputs_that_the_cpu_reads(gpu, tmp_path, on_cpu):
     gpu.read_on_cpu = on_cpu
     session = seqx.Session(toy_files.cached_model(tmp_path / "cached.onnx"), "cuda")
@@ -108,6 +115,7 @@ def test_what_is_missing_is_named(gpu, toy, hybrid, monkeypatch, tmp_path):
     refused("a CPU build")
 
 
+@replays
 def test_by_default_a_gpu_runs_the_definitions_and_no_cpu_kernel(gpu, hybrid):
     report = seqx.check(hybrid[1], device="cuda")
     (run,) = report.gpu_runs
@@ -117,6 +125,7 @@ def test_by_default_a_gpu_runs_the_definitions_and_no_cpu_kernel(gpu, hybrid):
     assert "TF32 is off" in report.summary() and json.loads(report.to_json())["gpu_runs"][0]["placement"]["nodes"]
 
 
+@replays
 def test_a_model_runs_and_replays_on_the_cuda_kernels(with_kernels, cuda, gpu, hybrid):
     model, path = hybrid
     session, ids = seqx.Session(path, "cuda"), tokens(1, 7)
@@ -165,6 +174,7 @@ def test_pytorchs_tf32_is_set_and_put_back(allowed):
     assert settings() == before and torch.backends.cudnn.allow_tf32
 
 
+@replays
 def test_bench_says_how_the_gpu_was_used(gpu, toy):
     result = CliRunner().invoke(app, ["bench", str(toy), "--device", "cuda", "--tf32", "--seconds", "0"])
     assert "TF32 is on. One step replays as a CUDA graph." in result.output

@@ -133,7 +133,9 @@ def test_the_c_example_reports_bad_input_and_a_lost_state(tmp_path):
     assert outcome("./check") == (2, "Error: cases.bin is missing or cut short.\n")
 
 
-@pytest.mark.parametrize("name", ["ssm", "attention", "attention-step", "signal", "networks", "ssm-int8", "mamba-int4", "ssm-fp16"])
+@pytest.mark.parametrize(
+    "name", ["ssm", "attention", "attention-step", "signal", "networks", "ssm-int8", "mamba-int4", "ssm-fp16"]
+)
 def test_the_mobile_package_runs_from_c(name, tmp_path):
     library = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))
     folder = built(name, "mobile", tmp_path, runtime_prefix(tmp_path / "runtime", library))

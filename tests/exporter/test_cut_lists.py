@@ -51,6 +51,7 @@ WHOLE = {
     "shifted": lambda m, ys: [torch.zeros_like(ys[-1]), *ys[1:]],
     "mapped": lambda m, ys: [m.head(y) for y in ys],
     "mapped with new tensors": lambda m, ys: [y + torch.ones(5) for y in ys],
+    "if it is a list": lambda m, ys: ys if type(ys) is list and issubclass(type(ys), list) else [-y for y in ys],
     "scaled by the count": lambda m, ys: [y / len(ys) for y in ys],
 }
 
@@ -73,6 +74,17 @@ def test_a_cut_is_refused_by_its_line(fill, cut, tmp_path):
 def test_a_whole_list_exports(use, tmp_path):
     streams = use not in ("reversed", "scaled by the count")
     export_and_compare(model_of(appended, WHOLE[use]), noise(2, 40, 5), tmp_path / "m.onnx", streams)
+
+
+def test_a_stacked_list_may_be_repeated(tmp_path):
+    model = Lambda(lambda m, x: torch.cat([torch.stack(appended(x), 1).exp()] * 40, -1))
+    export_and_compare(model, noise(2, 40, 5), tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 30, 33, 34, 35])
+def test_a_short_cut_never_exports(count, tmp_path):
+    with pytest.raises(seqx.SeqxError):
+        seqx.export(model_of(appended, lambda m, ys: ys[-count:]), (noise(2, 9, 5),), tmp_path / "m.onnx")
 
 
 def test_a_list_that_the_model_keeps_is_not_left_long(tmp_path):

@@ -67,6 +67,27 @@ def test_a_wrong_rank_is_refused(name):
                 session.run(None, inputs | {key: wrong})
 
 
+def with_initializers(name, values, overridable=False):
+    model = op_model(name, **each_setting(name)[0])
+    for value in [value for value in model.graph.inputs if value.name in values]:
+        value.const_value, value.shape = ir.tensor(values[value.name], name=value.name), None
+        if not overridable:
+            model.graph.inputs.remove(value)
+        model.graph.register_initializer(value)
+    return open_session(model, kernels=True)
+
+
+def test_constant_inputs_are_used_and_checked_like_any_other():
+    inputs = op_inputs("RMSNorm", rows=5, channels=37)
+    expected, x = reference("RMSNorm", inputs, epsilon=1e-5), {"x": inputs["x"]}
+    assert_matches(with_initializers("RMSNorm", inputs).run(None, {}), expected)
+    assert_matches(with_initializers("RMSNorm", {"weight": inputs["weight"]}).run(None, x), expected)
+    assert_matches(with_initializers("RMSNorm", {"weight": -inputs["weight"]}, True).run(None, inputs), expected)
+    for wrong in (inputs["weight"][1:], np.zeros((1,) * 20, np.float32)):
+        with pytest.raises(InvalidArgument, match=r"'weight' has (20 axes|the shape)"):
+            with_initializers("RMSNorm", {"weight": wrong}).run(None, x)
+
+
 def test_the_message_names_the_input_and_both_shapes():
     inputs = op_inputs("CausalConv", **SIZES["CausalConv"]) | {"past": np.zeros((2, 4, 37), np.float32)}
     with pytest.raises(InvalidArgument) as error:

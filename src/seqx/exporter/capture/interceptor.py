@@ -174,7 +174,8 @@ class Interceptor(TorchFunctionMode):
             return isinstance(_of_plain_type(value), kinds)
 
         def any_type(value: Any, *rest: Any, **options: Any) -> type:
-            return type(_of_plain_type(value), *rest, **options)
+            kind = type(_of_plain_type(value), *rest, **options)
+            return next((stand_in for stand_in in posing.values() if stand_in == kind), kind)  # for `type(x) is list`
 
         classes: dict[str, Any] = {"list": any_list, "range": any_range, "enumerate": any_enumerate, "zip": any_zip}
         classes["type"] = any_type
@@ -198,6 +199,9 @@ def _posing_as(original: type, function: Callable[..., Any]) -> type:
 
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, original)
+
+        def __subclasscheck__(cls, subclass: type) -> bool:
+            return subclass is cls or issubclass(subclass, original)
 
         def __getitem__(cls, parameters: Any) -> Any:
             return original[parameters]  # type: ignore[index]

@@ -17,6 +17,7 @@ from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import Tracer
 
 COPIES = 1 << 16
+_FEW = 32  # so many of one tensor may be the model's own; the check finds so short a cut
 _MOST_CALLS = 2000  # different ones, on copies; more means that the model makes something new for each
 
 
@@ -46,8 +47,10 @@ class Stretcher(TorchFunctionMode):
             del items[place : place + COPIES]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tuple(map(self._shrunk, args)), {key: self._shrunk(v) for key, v in (kwargs or {}).items()}
+        kwargs = kwargs or {}
         leaves = [leaf for arg in (*args, *kwargs.values()) for leaf in (arg if type(arg) in (list, tuple) else [arg])]
+        if len(leaves) > _FEW:
+            return func(*map(self._shrunk, args), **{key: self._shrunk(value) for key, value in kwargs.items()})
         if self._tracer.loop or not any(id(leaf) in self._copied for leaf in leaves):
             return func(*args, **kwargs)
         # Work on each step of a list is done once for all the copies, whose results are then copies too.
@@ -63,12 +66,12 @@ class Stretcher(TorchFunctionMode):
         self._copied.update((id(leaf), leaf) for leaf in tree_leaves(copy) if isinstance(leaf, Traced))
 
     def _shrunk(self, items: Any) -> Any:
-        if type(items) not in (list, tuple) or not any(id(item) in self._copied for item in items):
+        if type(items) not in (list, tuple):
             return items
         kept = []
         for key, group in itertools.groupby(items, id):
             run = list(group)
-            if key in self._copied and 1 < len(run) <= COPIES:
+            if key in self._copied and _FEW < len(run) <= COPIES:
                 self.found_a_cut = True
                 self._tracer.refuse("joins only some steps of a loop. Stack them all, then slice the tensor")
             kept += run[COPIES:] if len(run) > COPIES else run
