@@ -11,13 +11,11 @@ def blocked_recurrence(a: Tensor, b: Tensor, state: Tensor) -> tuple[Tensor, Ten
 
     Time is cut into blocks that advance side by side: once from zero, to learn each one's start, and once from that.
     """
-    batch, length, channels = b.shape
+    length = b.shape[1]
     size = max(int(math.sqrt(length / 2)), 1)
-    padding = [0, 0, 0, -length % size]
-    if padding[3] > 0:
-        a, b = torch.constant_pad_nd(a, padding, 1.0), torch.constant_pad_nd(b, padding, 0.0)
-    decays = a.reshape(batch, -1, size, channels).unbind(2)
-    drives = b.reshape(batch, -1, size, channels).unbind(2)
+    blocks = length // size
+    decays = a[:, : blocks * size].unflatten(1, [blocks, size]).unbind(2)
+    drives = b[:, : blocks * size].unflatten(1, [blocks, size]).unbind(2)
     kept, added = decays[0], drives[0]
     for step in range(1, size):
         kept, added = kept * decays[step], torch.addcmul(drives[step], decays[step], added)
@@ -25,8 +23,11 @@ def blocked_recurrence(a: Tensor, b: Tensor, state: Tensor) -> tuple[Tensor, Ten
     for decay, drive in zip(kept.unbind(1), added.unbind(1)):  # noqa: B905 (TorchScript has no `strict`)
         starts.append(state)
         state = torch.addcmul(drive, decay, state)
-    h, states = torch.stack(starts, 1), []
+    h, result = torch.stack(starts, 1), torch.empty_like(b)
     for step in range(size):
         h = torch.addcmul(drives[step], decays[step], h)
-        states.append(h)
-    return torch.stack(states, 2).flatten(1, 2)[:, :length], state
+        result[:, step : blocks * size : size] = h
+    for step in range(blocks * size, length):  # padding the last block would copy both inputs
+        state = torch.addcmul(b[:, step], a[:, step], state)
+        result[:, step] = state
+    return result, state
