@@ -27,6 +27,7 @@ from timing import print_table, race
 import seqx
 
 PROMPT = 512
+DECODE_TURNS = 10  # in a round; a shared machine's bandwidth moves within seconds, so few turns give a noisy ratio
 MODES = ("fp32", "int8", "int4")
 TARGETS = {  # what is measured, and its targets against llama.cpp for prefill and decode
     ("mamba", "fp32"): (3, 1.05),
@@ -147,7 +148,7 @@ def measure(files: PeerFiles, mode: str, peers: list[str], rounds: int) -> Itera
     yield from (
         Result(files.name, mode, "prefill", t.name, t.prompt / seconds[t.name], limit, errors[t.name]) for t in tools
     )
-    seconds = race(steps | readers(files.threads), 2 * rounds, turn=0.1)
+    seconds = race(steps | readers(files.threads), DECODE_TURNS * rounds, turn=0.1)
     limit = READ_BYTES / min(seconds[name] for name in readers(files.threads)) / files.onnx(mode).stat().st_size
     yield from (Result(files.name, mode, "decode", name, 1 / seconds[name], limit, errors[name]) for name in steps)
 
