@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import time
 
 import pytest
 import torch
@@ -94,10 +95,16 @@ def test_a_list_that_the_model_keeps_is_not_left_long(tmp_path):
     assert max(map(len, kept)) < 1000
 
 
-def test_the_check_goes_past_a_slice_of_a_tuple(tmp_path):
-    model = Lambda(lambda m, x: torch.stack(tuple(x_t.exp() for x_t in x.unbind(1))[-m.horizon :], 1), horizon=500)
-    with pytest.raises(seqx.SeqxError, match=r"its shape|only some steps"):
-        seqx.export(model, (noise(2, 9, 5),), tmp_path / "m.onnx")
+@pytest.mark.parametrize("pause", [0, 0.2])
+def test_the_check_goes_past_a_slice_of_a_tuple_even_after_a_pause(pause, tmp_path):
+    def forecast(m, x):
+        until = time.process_time() + pause * (type(x) is torch.Tensor and x.shape[1] == 67)
+        while time.process_time() < until:
+            pass
+        return torch.stack(tuple(x_t.exp() for x_t in x.unbind(1))[-m.horizon :], 1)
+
+    with pytest.raises(seqx.CheckError, match="its shape"):
+        seqx.export(Lambda(forecast, horizon=500), (noise(2, 9, 5),), tmp_path / "m.onnx")
 
 
 def test_the_length_has_the_type_of_a_number(tmp_path):

@@ -99,17 +99,19 @@ class Schedule:
         timings: list[tuple[int, float]] = []
         reach, bound = math.inf, ""
         for wanted in lengths:
-            length = int(min(wanted, reach))
-            if length == wanted or length >= 1.5 * timings[-1][0]:
+            length = 0
+            # A shorter probe is timed too, since one pause, as for garbage collection, can make the reach far too low.
+            while length < wanted:
+                length = int(min(wanted, reach))
                 wall, cpu, memory = time.perf_counter(), time.process_time(), peak_memory() or 0
-                if probe := self._probe(1, length):
+                worthwhile = length == wanted or length >= 1.5 * timings[-1][0]
+                if worthwhile and (probe := self._probe(1, length)):
                     # Wall time overstates the cost on a busy machine, and processor time does with many threads.
                     timings.append((length, min(time.perf_counter() - wall, time.process_time() - cpu)))
-                    if length == wanted:
-                        reach, bound = _reach(timings, effort, (peak_memory() or 0) - memory, probe)
-            if length < wanted:
-                self.notes.append(f"Probes stop at length {timings[-1][0]}: beyond it the original would {bound}.")
-                return
+                    reach, bound = _reach(timings, effort, (peak_memory() or 0) - memory, probe)
+                elif length < wanted:
+                    self.notes.append(f"Probes stop at length {timings[-1][0]}: beyond it the original would {bound}.")
+                    return
         # Rows can also mix in long inputs alone, as when a kernel splits its work by size.
         small = {p.length for p in self.probes if sum(array.nbytes for array in p.expected) <= _SMALL_OUTPUT}
         affordable = [

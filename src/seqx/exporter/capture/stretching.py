@@ -86,4 +86,6 @@ def lists_ending_in(values: Sequence[Any], steps: int) -> list[list[Any]]:
     groups = [holder for holder in holders if isinstance(holder, tuple | dict)]
     ends = {*map(id, values), *map(id, groups)}
     found = {id(holder): holder for holder in (*holders, *gc.get_referrers(*groups)) if type(holder) is list}
-    return [items for items in found.values() if steps - 1 <= len(items) <= steps and id(items[-1]) in ends]
+    # Not our own two lists: they may hold a tuple that is still being built, and reading that would crash Python.
+    lists = [items for items in found.values() if items is not holders and items is not groups]
+    return [items for items in lists if steps - 1 <= len(items) <= steps and id(items[-1]) in ends]
