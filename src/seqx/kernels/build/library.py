@@ -74,7 +74,8 @@ def _objects(platform_name: str, level: InstructionSet) -> list[Path]:
             "NUMBA_DISABLE_JIT": "0",
         }
         command = [sys.executable, "-m", "seqx.kernels.build.objects", platform.llvm_triple, *missing]
-        subprocess.run(command, env=environment, check=True)
+        # From the source's folder too: where seqx is already installed as editable, pip strips it from PYTHONPATH.
+        subprocess.run(command, env=environment, cwd=SOURCE_ROOT, check=True)
     return list(paths.values())
 
 
