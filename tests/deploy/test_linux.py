@@ -16,7 +16,7 @@ from edge_tools import run
 
 pytestmark = pytest.mark.edge
 
-FUSED = ["ssm", "mamba2", "attention", "networks", "ssm-int8", "mamba-int4"]
+FUSED = ["ssm", "mamba2", "attention", "networks", "ssm-int8", "ssm-int4", "mamba-int4"]
 PLAIN = ["attention-step", "shift", "signal", "centre"]
 GENERATORS = ["ssm", "mamba2", "attention", "attention-step", "shift"]
 # Checks the file of each folder, and prints the instruction set and what ran.
@@ -134,7 +134,8 @@ def test_the_c_example_reports_bad_input_and_a_lost_state(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["ssm", "attention", "attention-step", "signal", "networks", "ssm-int8", "mamba-int4", "ssm-fp16"]
+    "name",
+    ["ssm", "attention", "attention-step", "signal", "networks", "ssm-int8", "ssm-int4", "mamba-int4", "ssm-fp16"],
 )
 def test_the_mobile_package_runs_from_c(name, tmp_path):
     library = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))

@@ -54,7 +54,7 @@ def test_the_page_reads_a_byte_level_tokenizer_as_python_does(tmp_path):
     assert continued(tmp_path / "web", "the lazy fox")[1:3] == ["the lazy fox", want]
 
 
-@pytest.mark.parametrize("name", ["signal", "centre", "ssm-int8", "mamba-int4", "ssm-fp16"])
+@pytest.mark.parametrize("name", ["signal", "centre", "ssm-int8", "ssm-int4", "mamba-int4", "ssm-fp16"])
 def test_other_models_pass_their_cases_and_names_stay_text(name):
     script = 'return [await press("#check"), await page.textContent("#about"), await page.locator("img").count()];'
     status, about, images = on_page(packaged(name, "web"), script)
