@@ -65,6 +65,19 @@ def bound_call(session, inputs):
     return call
 
 
+def run_in_place(session, inputs):
+    """Each `present` is written over its `past` in `inputs`. Gives every output."""
+    binding, first, *presents = session.io_binding(), *(spec.name for spec in session.get_outputs())
+    for key, value in inputs.items():
+        binding.bind_input(key, "cpu", 0, value.dtype, value.shape, value.ctypes.data)
+    binding.bind_output(first)
+    states = [inputs[name.replace("present", "past")] for name in presents]
+    for name, state in zip(presents, states, strict=True):
+        binding.bind_output(name, "cpu", 0, state.dtype, state.shape, state.ctypes.data)
+    session.run_with_iobinding(binding)
+    return [binding.copy_outputs_to_cpu()[0], *states]
+
+
 @functools.lru_cache(maxsize=64)
 def op_session(name, form, **attributes):
     """`form` is "kernel", "function" or "inline"."""

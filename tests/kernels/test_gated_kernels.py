@@ -8,7 +8,7 @@ import torch
 from guard_pages import guard_pages, run_guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from op_graphs import op_model, op_session, open_session
+from op_graphs import op_model, op_session, open_session, run_in_place
 from op_references import assert_matches
 
 from seqx.ops import attach_definitions
@@ -73,15 +73,8 @@ def test_a_row_does_not_depend_on_the_others_or_on_threads(name):
 
 @each_op
 def test_past_and_present_may_be_one_buffer(kernel, name):
-    (inputs, expected), session = case(name), kernel(name, hidden=21)
-    results = [np.empty(expected[0].shape, np.float32), *list(inputs.values())[4:]]
-    binding = session.io_binding()
-    for key, value in inputs.items():
-        binding.bind_cpu_input(key, value)
-    for output, array in zip(session.get_outputs(), results, strict=True):
-        binding.bind_output(output.name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
-    session.run_with_iobinding(binding)
-    assert_matches(results, expected)
+    inputs, expected = case(name)
+    assert_matches(run_in_place(kernel(name, hidden=21), inputs), expected)
 
 
 @each_op

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from op_cases import SIZES, each_setting
-from op_graphs import op_inputs, op_model, open_session
+from op_graphs import op_inputs, op_model, open_session, run_in_place
 from op_references import assert_matches, reference
 
 from seqx.ops import SIGNATURES
@@ -80,14 +80,7 @@ def test_past_and_present_may_be_one_buffer(kernel, name, time):
     attributes = each_setting(name)[-1]
     inputs = op_inputs(name, **SIZES[name] | {"time": time, "channels": 1100, "width": 70}, **attributes)
     expected = reference(name, {key: value.copy() for key, value in inputs.items()}, **attributes)
-    session, state = kernel(name, **attributes), inputs["past"]
-    binding = session.io_binding()
-    for key, value in inputs.items():
-        binding.bind_input(key, "cpu", 0, np.float32, value.shape, value.ctypes.data)
-    binding.bind_output(SIGNATURES[name].outputs[0].name)
-    binding.bind_output("present", "cpu", 0, np.float32, state.shape, state.ctypes.data)
-    session.run_with_iobinding(binding)
-    assert_matches([binding.copy_outputs_to_cpu()[0], state], expected)
+    assert_matches(run_in_place(kernel(name, **attributes), inputs), expected)
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])

@@ -9,7 +9,7 @@ import pytest
 from guard_pages import guard_pages, run_guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from op_graphs import op_inputs, op_model, op_session, open_session
+from op_graphs import op_inputs, op_model, op_session, open_session, run_in_place
 from op_references import assert_matches, reference
 from quantized_cases import BITS, LINEAR, Linear, on_kernel
 
@@ -96,15 +96,8 @@ def test_many_tiles_on_many_threads(level, rows):
 @pytest.mark.parametrize("time", [1, 9])
 def test_past_and_present_may_be_one_buffer(time):
     layer = Layer(time=time)
-    session, expected = on_kernel(MAMBA, layer.attributes), layer.by_parts()
-    binding, y = session.io_binding(), np.empty_like(layer.inputs["x"])
-    for key, value in layer.inputs.items():
-        binding.bind_cpu_input(key, value)
-    results = y, layer.inputs["conv_past"], layer.inputs["scan_past"]
-    for tensor, array in zip(SIGNATURES[MAMBA].outputs, results, strict=True):
-        binding.bind_output(tensor.name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
-    session.run_with_iobinding(binding)
-    np.testing.assert_equal(results, expected)
+    expected = list(layer.by_parts())
+    np.testing.assert_equal(run_in_place(on_kernel(MAMBA, layer.attributes), layer.inputs), expected)
 
 
 @pytest.mark.parametrize("form", ["function", "inline"])

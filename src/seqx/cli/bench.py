@@ -49,6 +49,7 @@ def bench(
     With a SOURCE, PyTorch is timed on the same inputs.
     """
     from seqx.parity.probes import draw
+    from seqx.parity.report import replay_in_words
     from seqx.parity.torchscript import open_session
     from seqx.runtime.inputs import require_batch, require_length
     from seqx.runtime.measurement import measure
@@ -79,9 +80,7 @@ def bench(
     else:
         say(f"{model} on {device}, {'with' if session.kernels else 'without'} kernels")
         if session.device.is_gpu:
-            reason = session.no_replay_reason
-            replay = f"is no CUDA graph: {reason}" if reason else "replays as a CUDA graph"
-            say(f"TF32 is {'on' if tf32 else 'off'}. One step {replay}.")
+            say(f"TF32 is {'on' if tf32 else 'off'}. One step {replay_in_words(session.no_replay_reason)}.")
         say_measurement(measurement, pytorch_seconds, device)
 
 

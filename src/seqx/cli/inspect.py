@@ -10,6 +10,7 @@ from seqx.cli.terminal import in_bytes, say, say_table
 
 if TYPE_CHECKING:
     from seqx.runtime.manifest import Input, Manifest, Output, State
+    from seqx.runtime.model_file import ModelFile
 
 
 def inspect(model: ModelPath, as_json: AsJson = False) -> None:
@@ -22,7 +23,7 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
     if as_json:
         say(manifest.to_json())
         return
-    say(_heading(model, manifest))
+    say(_heading(file))
     _section("Inputs", [(*_typed(spec), _ids(spec)) for spec in manifest.inputs])
     _section("Outputs", [(*_typed(spec), "logits" if spec.logits else "") for spec in manifest.outputs])
     _section("States (past.NAME in, present.NAME out)", [(*_typed(spec), _start(spec)) for spec in manifest.states])
@@ -45,7 +46,7 @@ def say_overview(path: Path) -> None:
 
     file = read_model_file(path)
     manifest = file.manifest
-    say(_heading(path, manifest))
+    say(_heading(file))
     fused = Counter(line.rpartition(": ")[2] for line in manifest.fused)
     rows = [("input", " ".join(_typed(spec))) for spec in manifest.inputs]
     rows += [("output", " ".join(_typed(spec))) for spec in manifest.outputs]
@@ -56,10 +57,8 @@ def say_overview(path: Path) -> None:
     say_table([*rows, *(("note", line) for line in manifest.notes)], indent="  ")
 
 
-def _heading(path: Path, manifest: "Manifest") -> str:
-    from seqx.runtime.files import model_bytes
-
-    size = model_bytes(path)
+def _heading(file: "ModelFile") -> str:
+    path, manifest, size = file.path, file.manifest, file.size
     states = f"{len(manifest.states)} state{'' if len(manifest.states) == 1 else 's'}"
     if not manifest.streamable:
         return f"{path} ({in_bytes(size)}): whole sequences only"

@@ -70,6 +70,10 @@ class GpuRun:
     no_replay_reason: str | None
 
 
+def replay_in_words(no_replay_reason: str | None) -> str:
+    return f"is no CUDA graph: {no_replay_reason}" if no_replay_reason else "replays as a CUDA graph"
+
+
 @dataclass
 class Report:
     file: str
@@ -149,8 +153,7 @@ class Report:
         for run in self.gpu_runs:
             if run.placement:
                 lines.append(f"Nodes ({run.runner}): {run.placement}.")
-            replay = f"is no CUDA graph: {run.no_replay_reason}" if run.no_replay_reason else "replays as a CUDA graph"
-            lines.append(f"One step ({run.runner}) {replay}.")
+            lines.append(f"One step ({run.runner}) {replay_in_words(run.no_replay_reason)}.")
         for pair in self.pairs:
             lines.append(f"{pair.second} against {pair.first}: {pair.relative:.1e}{'' if pair.passed else ', FAILED'}.")
         return lines

@@ -119,7 +119,7 @@ class _Quantization:
             self.mode.name,
             self.budget,
             samples.source,
-            Change(model_bytes(self.file.path), model_bytes(self.draft)),
+            Change(self.file.size, model_bytes(self.draft)),
             *self._speeds(session, samples.long),
             accuracy,
             self._perplexity(session, samples),

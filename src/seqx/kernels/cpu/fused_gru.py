@@ -1,16 +1,11 @@
 """FusedGRU."""
 
 from seqx.kernels.cpu.elementary import sigmoid_each, tanh
-from seqx.kernels.cpu.gated_cells import plan_gates, runner
+from seqx.kernels.cpu.gated_cells import kernel_of
 from seqx.kernels.cpu.target import LANES, inline
 from seqx.kernels.cpu.vector import fma, load, load_first, local, splat, store_first
 
 GATES = 3
-
-
-@inline
-def plan(op, phase):
-    return plan_gates(op, phase, GATES)
 
 
 @inline
@@ -24,4 +19,4 @@ def _cell(op, from_input, from_hidden, old, new, at, count):
     store_first(new, fma(keep, load_first(old, count) - candidate, candidate), count)
 
 
-run = runner(GATES, _cell)
+plan, run = kernel_of(GATES, _cell)

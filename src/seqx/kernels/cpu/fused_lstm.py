@@ -1,17 +1,12 @@
 """FusedLSTM. The cell state is kept in its output."""
 
 from seqx.kernels.cpu.elementary import sigmoid_each, tanh
-from seqx.kernels.cpu.gated_cells import plan_gates, runner, tile_rows
+from seqx.kernels.cpu.gated_cells import kernel_of, tile_rows
 from seqx.kernels.cpu.runs import copy
 from seqx.kernels.cpu.target import LANES, inline
 from seqx.kernels.cpu.vector import fma, load, load_first, local, splat, store_first
 
 GATES = 4
-
-
-@inline
-def plan(op, phase):
-    return plan_gates(op, phase, GATES)
 
 
 @inline
@@ -27,7 +22,7 @@ def _cell(op, from_input, from_hidden, old, new, at, count):
     store_first(new, emit * tanh(cell), count)
 
 
-_run = runner(GATES, _cell)
+plan, _run = kernel_of(GATES, _cell)
 
 
 @inline

@@ -24,21 +24,12 @@ def _columns(op):
 @inline
 def _rows_per_tile(op):
     """Rows share each load of the weights, but a small batch gains more from a second thread."""
-    return max(min(pieces(op.batch, 2), ROWS), 1) * max(op.batch // (WANTED_TILES * ROWS), 1)
+    return min(pieces(op.batch, 2), ROWS) * max(op.batch // (WANTED_TILES * ROWS), 1)
 
 
 @inline
 def tile_rows(op, tile):
     return tile * _rows_per_tile(op), min((tile + 1) * _rows_per_tile(op), op.batch)
-
-
-@inline
-def plan_gates(op, phase, gates):
-    rows, width = op.time * op.batch, _columns(op) * gates * LANES
-    if phase == 0:
-        return Plan(pieces(rows, PROJECTED_PER_TILE), rows * width * op.depth // 64, 0, rows * width * FLOAT_BYTES)
-    scratch = SUMS * LANES * FLOAT_BYTES
-    return Plan(pieces(op.batch, _rows_per_tile(op)), rows * width * op.hidden // 48, scratch, 0)
 
 
 @inline
@@ -73,11 +64,20 @@ def _project(op, result, stride, rows, x, depth, weights, side, column, gates):
             _sum_rows(result + (rows - 1) * stride, stride, 1, x + (rows - 1) * depth, depth, weights, bias, gates)
 
 
-def runner(gates, cell):
-    """The kernel's `run`. `cell(op, from_input, from_hidden, old, new, at, count)` advances one column of one row.
+def kernel_of(gates, cell):
+    """A kernel's `plan` and `run`.
 
-    `old` and `new` point to its hidden units, and `at` is their place in a state.
+    `cell(op, from_input, from_hidden, old, new, at, count)` advances one column of one row. `old` and `new` point to
+    its hidden units, and `at` is their place in a state.
     """
+
+    @inline
+    def plan(op, phase):
+        rows, width = op.time * op.batch, _columns(op) * gates * LANES
+        if phase == 0:
+            return Plan(pieces(rows, PROJECTED_PER_TILE), rows * width * op.depth // 64, 0, rows * width * FLOAT_BYTES)
+        scratch = SUMS * LANES * FLOAT_BYTES
+        return Plan(pieces(op.batch, _rows_per_tile(op)), rows * width * op.hidden // 48, scratch, 0)
 
     @inline
     def project_inputs(op, tile):
@@ -114,4 +114,4 @@ def runner(gates, cell):
             old = op.y + t * op.batch * op.hidden
         copy(op.present + first * op.hidden, old + first * op.hidden, (end - first) * op.hidden)
 
-    return run
+    return plan, run
