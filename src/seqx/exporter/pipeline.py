@@ -29,12 +29,9 @@ from seqx.parity import cases
 from seqx.parity.checker import check
 from seqx.parity.original import Original
 from seqx.parity.report import Report
-from seqx.parity.schedule import QUICK
 from seqx.runtime.files import PathLike, replacing
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.model_file import read_manifest
-
-_LANDMARKS = range(QUICK.long[-1] // 2, 8193)  # the probes pass smaller numbers anyway, and larger ones cost too much
 
 
 @dataclass(frozen=True)
@@ -63,6 +60,7 @@ def export(
     tolerance: float | None = None,
     notes: Sequence[str] = (),
     synthetic: bool = False,
+    end_tokens: Sequence[int] = (),
     quantize: str | None = None,
     data: PathLike | None = None,
     budget: float | None = None,
@@ -75,6 +73,7 @@ def export(
     inputs, or maps input names to an axis, to None, or to a shape such as `("batch", "time", 64)`.
     `step` makes a graph for one step of exactly `batch` rows. `inline` leaves only standard ops. `outputs` names those
     to keep. `synthetic` says that the example's values are random, and `notes` are added to the manifest.
+    `end_tokens` are the ids at which generation stops.
     `quantize` is a mode of `seqx.quantize`, which then also gets `data`, `budget` and `tokenizer`.
     If the check fails, this raises `CheckError` and leaves `path` as it was. A `tolerance` for it is kept in the file.
     """
@@ -98,6 +97,7 @@ def export(
             manifest = replace(manifest, notes=tuple(dict.fromkeys((*notes, *usage.notes, *manifest.notes))))
             graph, manifest = _with_state(keep_last_step(graph) if last_only else graph, manifest, stateless, step)
             manifest = replace(manifest, step_batch=batch if step else None, tolerance=tolerance)
+            manifest = replace(manifest, end_tokens=tuple(end_tokens))
             announce("Recording parity cases")
             original = Original(model, manifest, example.named)
             manifest = replace(manifest, cases=cases.record(original, manifest))
@@ -154,7 +154,6 @@ def _manifest(
         max_length=max_length or limits.max_length,
         max_batch=limits.max_batch,
         context=describe.context_of(graph),
-        landmark=max((number for number in captured.numbers if number in _LANDMARKS), default=None),
         fused=fused,
         unfused=unfused,
         notes=(*captured.notes, *limits.notes, *describe.unrolled_loops(captured.graph)),

@@ -54,7 +54,7 @@ class Case:
 
 def record(original: Reference, manifest: Manifest) -> tuple[dict[str, Any], ...]:
     """The value of `Manifest.cases`."""
-    probes = Schedule(original, replace(manifest, context=None, landmark=None), _SEED).run(_EFFORT).probes
+    probes = Schedule(original, replace(manifest, context=None), _SEED).run(_EFFORT).probes
     # A single small output can be near zero by chance, so every case shares the largest scale.
     scales = [max(map(_scale, outputs)) for outputs in zip(*(probe.expected for probe in probes), strict=True)]
     count = 4096 // len(manifest.outputs)

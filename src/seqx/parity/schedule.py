@@ -16,7 +16,6 @@ Reference = Callable[..., tuple[np.ndarray, ...]]
 
 _MEMORY = 3 << 30  # what one probe may add to the process
 _SMALL_OUTPUT = 1 << 23
-_PAST_LANDMARK = 35
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,6 @@ class Schedule:
         lengths = set(effort.long)
         if context := self.manifest.context:
             lengths |= {context - 1, context, context + 1, 2 * context + 3}
-        if (landmark := self.manifest.landmark) and landmark + _PAST_LANDMARK > max(lengths):
-            lengths.add(landmark + _PAST_LANDMARK)
         self._climb(sorted({self._within_limits(1, length)[1] for length in lengths}), effort)
         if self._failures:
             batch, length, error = self._failures[0]

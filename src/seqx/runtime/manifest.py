@@ -84,13 +84,13 @@ class Manifest:
     max_length: int | None = None  # of a whole sequence, over all its chunks
     max_batch: int | None = None
     context: int | None = None  # the longest reach of a convolution or shift, so that probes can cover it
-    landmark: int | None = None  # a number in the code around a loop that could be a count of steps, likewise
     taps: tuple[Tap, ...] = ()  # in the order in which the modules return
     fused: tuple[str, ...] = ()  # one line for each fused op: "layers.0.ssm: SelectiveScan"
     unfused: tuple[str, ...] = ()  # one line for each loop that stayed a Scan, with the reason
     notes: tuple[str, ...] = ()  # what the user must be told: substitutions, limits and their causes
     adjustments: tuple[str, ...] = ()  # the ways in which the original is corrected before a comparison
     fixed_arguments: tuple[tuple[Route, Any], ...] = ()  # the arguments of `forward` that are not tensors
+    end_tokens: tuple[int, ...] = ()  # the ids at which generation stops
     cases: tuple[dict[str, Any], ...] = ()  # recorded parity cases
     tolerance: float | None = None  # set where the export was given one; it replaces the check's default
     quantization: dict[str, Any] | None = None  # at least mode, metric ("kl" or "relative") and budget
