@@ -1,33 +1,53 @@
 """The parts of a manifest that are read off the graph."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+
+import torch
 
 from seqx.exporter.example import Example, dtype_name
 from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.dims import CAPACITY, TIME, bind, is_static, mentions, spell, tidy
+from seqx.exporter.graph.dims import CAPACITY, TIME, Dim, bind, is_static, mentions, spell, tidy
 from seqx.exporter.graph.node import Node, Origin, walk
 from seqx.exporter.graph.rewrite import Graph
 from seqx.exporter.passes.keep_last_step import time_axis
+from seqx.exporter.passes.reject_negative_ids import wraps
 from seqx.parity.probes import describe
 from seqx.runtime.manifest import Input, Output, Route, State
 
-_PASSES_IDS = ("view", "reshape", "narrow", "flip", "expand", "concat", "cast")
+_PASSES_ALL_IDS = ("view", "reshape", "flip", "expand", "concat")
+_INDEX_TYPES = (torch.int32, torch.int64)
 
 
 def inputs_of(graph: Graph, example: Example, synthetic: bool) -> tuple[Input, ...]:
-    sizes: dict[Node, int] = {}
-    for node in graph.nodes():
-        if node.op == "gather" and is_static(rows := node.args[0].shape[node.attrs[0]]):
-            for source in walk([node.args[1]], stop=lambda part: part.op not in _PASSES_IDS):
-                if source.op == "input" and not source.dtype.is_floating_point:
-                    sizes[source] = min(rows, sizes.get(source, rows))
-    specs = [replace(spec, vocabulary=sizes.get(node)) for spec, node in zip(example.inputs, graph.inputs, strict=True)]
+    lookups = [node for node in graph.nodes() if node.op == "gather" and is_static(_rows(node))]
+    specs = [_with_ids(spec, node, lookups) for spec, node in zip(example.inputs, graph.inputs, strict=True)]
     return tuple(
         replace(spec, sampler=describe(value.cpu().numpy(), spec, synthetic))
         for spec, value in zip(specs, example.values, strict=True)
     )
+
+
+def _with_ids(spec: Input, source: Node, lookups: list[Node]) -> Input:
+    """Only a table that gets every element as it is can rule a value out."""
+
+    def reached(passes: Callable[[Node], bool]) -> list[Node]:
+        return [node for node in lookups if source in walk([node.args[1]], stop=lambda part: not passes(part))]
+
+    tables = reached(lambda part: part.op in (*_PASSES_ALL_IDS, "narrow", "cast"))
+    if source.dtype.is_floating_point or not tables:
+        return spec
+    spec = replace(spec, vocabulary=min(map(_rows, tables)))
+    types = torch.iinfo(torch.uint8 if source.dtype is torch.bool else source.dtype)
+    least, greatest = types.min, types.max
+    for table in reached(lambda part: part.op in _PASSES_ALL_IDS or (part.op == "cast" and part.dtype in _INDEX_TYPES)):
+        least, greatest = max(least, -_rows(table) if wraps(table) else 0), min(greatest, _rows(table) - 1)
+    return spec if (least, greatest) == spec.bounds else replace(spec, id_range=(least, greatest))
+
+
+def _rows(lookup: Node) -> Dim:
+    return lookup.args[0].shape[lookup.attrs[0]]
 
 
 def outputs_of(

@@ -1,6 +1,8 @@
 """`seqx.export`: capture, optimise, make stateful, write, check, and only then put the file in place."""
 
-from collections.abc import Callable, Sequence
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,15 +23,18 @@ from seqx.exporter.optimize import optimize
 from seqx.exporter.passes.follow_time import NotStreamable
 from seqx.exporter.passes.keep_last_step import keep_last_step
 from seqx.exporter.passes.make_stateful import make_stateful
+from seqx.exporter.passes.reject_negative_ids import reject_negative_ids
 from seqx.exporter.quantization.modes import choose_mode
 from seqx.exporter.quantization.pipeline import quantize_draft
 from seqx.exporter.quantization.report import QuantizationReport
+from seqx.exporter.short_sequences import length_with_another_answer
 from seqx.models import stand_ins
 from seqx.parity import cases
 from seqx.parity.checker import check
 from seqx.parity.original import Original
 from seqx.parity.report import Report
 from seqx.runtime.files import PathLike, replacing
+from seqx.runtime.inputs import require_batch
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.model_file import read_manifest
 
@@ -84,6 +89,7 @@ def export(
         raise InputError("Only ONNX files can be quantised.")
     if tolerance is not None and not 0 < tolerance < 1:
         raise InputError(f"The tolerance is a share of the largest output, between 0 and 1, not {tolerance}.")
+    end_tokens = _token_ids(end_tokens)
     announce = progress or (lambda stage: None)
     example = Example.of(model, example_inputs, time_axis, max_length)
     with replacing(path) as draft:
@@ -95,26 +101,29 @@ def export(
             graph = optimize(captured.graph, kernels=format == "onnx")
             manifest = _manifest(graph, captured, example, synthetic, last_only, max_length)
             manifest = replace(manifest, notes=tuple(dict.fromkeys((*notes, *usage.notes, *manifest.notes))))
-            graph, manifest = _with_state(keep_last_step(graph) if last_only else graph, manifest, stateless, step)
             manifest = replace(manifest, step_batch=batch if step else None, tolerance=tolerance)
-            manifest = replace(manifest, end_tokens=tuple(end_tokens))
+            require_batch(manifest, manifest.step_batch or 1)
+            manifest = _with_end_tokens(manifest, end_tokens)
+            graph = keep_last_step(graph) if last_only else graph
+            stateful, manifest = _with_state(graph, manifest, stateless)
             announce("Recording parity cases")
             original = Original(model, manifest, example.named)
             manifest = replace(manifest, cases=cases.record(original, manifest))
             announce("Writing the file")
-            if format == "onnx":
-                sizes = {BATCH: batch, TIME: 1, CAPACITY: manifest.max_length or 1} if step else {}
-                manifest = _write_onnx(model, graph, manifest, OnnxOptions(opset, inline, sizes), draft)
-            else:
-                save_torchscript(graph, manifest.to_json(), draft)
+            sizes = {BATCH: batch, TIME: 1, CAPACITY: manifest.max_length or 1} if step else {}
+            options = OnnxOptions(opset, inline, sizes) if format == "onnx" else None
+            manifest = _write(model, stateful, manifest, options, draft)
+            if length := length_with_another_answer(draft, original):
+                reason = f"it treats a sequence of length {length} otherwise than the start of a longer one"
+                manifest = _write(model, graph, _without_state(manifest, reason), options, draft)
         report = check(draft, Original(model, manifest, example.named), quick=True, progress=progress)
         if not report.passed:
             summary = report.summary().replace(str(draft), str(path))
             raise CheckError(f"The export disagrees with the model, so {path} was not written.\n{summary}")
         quantization = None
         if quantize is not None:
-            options = {"data": data, "budget": budget, "tokenizer": tokenizer, "inline": inline, "progress": progress}
-            quantization = quantize_draft(draft, Path(path), quantize, **options)
+            settings = {"data": data, "budget": budget, "tokenizer": tokenizer, "inline": inline, "progress": progress}
+            quantization = quantize_draft(draft, Path(path), quantize, **settings)
             manifest = read_manifest(draft)
     return ExportResult(Path(path), manifest, replace(report, file=str(path)), quantization)
 
@@ -137,6 +146,24 @@ def _validate(
             raise InputError(f"{name} is {weight.dtype}. Export `model.float()`, and quantise afterwards if you wish.")
         if weight.is_meta:
             raise InputError(f"{name} has no values: it is on the meta device. Load the weights first.")
+
+
+def _token_ids(given: Any) -> tuple[int, ...]:
+    try:
+        ids = list(given) if isinstance(given, Iterable) else [given]
+        if not isinstance(given, str | bytes) and not any(isinstance(token, bool) or token < 0 for token in ids):
+            return tuple(dict.fromkeys(map(operator.index, ids)))
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"end_tokens must be token ids, which are whole numbers of at least 0, not {given!r}.")
+
+
+def _with_end_tokens(manifest: Manifest, ids: Sequence[int]) -> Manifest:
+    """A configuration often keeps its class's default end token, which a smaller vocabulary lacks."""
+    widths = [spec.shape[-1] for spec in manifest.outputs if spec.logits]
+    width = max((size for size in widths if isinstance(size, int)), default=math.inf)
+    notes = (f"The end token {token} is left out: the model scores only {width}." for token in ids if token >= width)
+    return replace(manifest, end_tokens=tuple(token for token in ids if token < width), notes=(*manifest.notes, *notes))
 
 
 def _manifest(
@@ -162,24 +189,35 @@ def _manifest(
     )
 
 
-def _with_state(graph: Graph, manifest: Manifest, stateless: bool, step: bool) -> tuple[Graph, Manifest]:
+def _with_state(graph: Graph, manifest: Manifest, stateless: bool) -> tuple[Graph, Manifest]:
     if stateless:
-        return graph, replace(manifest, streamable=False, no_stream_reason="it was exported as stateless")
+        return graph, _without_state(manifest, "it was exported as stateless")
     try:
-        graph = make_stateful(graph)
+        graph = make_stateful(graph, count_steps=manifest.max_length is not None)
     except NotStreamable as reason:
-        if step:
-            raise ExportError(f"This model has no one-step form: {reason}. Export it without --step.") from None
-        return graph, replace(manifest, streamable=False, no_stream_reason=str(reason))
+        return graph, _without_state(manifest, str(reason))
+    step = manifest.step_batch is not None
     if step and not manifest.max_length and any(state.is_cache for state in graph.states):
         raise InputError("A step graph of an attention model has a cache of fixed size. Give it with --max-length.")
     return graph, replace(manifest, states=describe.states_of(graph, manifest.max_length if step else None))
 
 
-def _write_onnx(model: torch.nn.Module, graph: Graph, manifest: Manifest, options: OnnxOptions, path: Path) -> Manifest:
-    weight_names = {weight.data_ptr(): name for name, weight in (*model.named_buffers(), *model.named_parameters())}
-    onnx_model, taps = to_onnx(graph, [output.name for output in manifest.outputs], weight_names, options)
-    manifest = replace(manifest, taps=taps)
-    onnx_model.metadata_props[METADATA_KEY] = manifest.to_json()
-    save_onnx(onnx_model, path)
-    return manifest
+def _without_state(manifest: Manifest, reason: str) -> Manifest:
+    if manifest.step_batch:
+        raise ExportError(f"This model has no one-step form: {reason}. Export it without --step.") from None
+    return replace(manifest, streamable=False, no_stream_reason=reason, states=())
+
+
+def _write(
+    model: torch.nn.Module, graph: Graph, manifest: Manifest, options: OnnxOptions | None, path: Path
+) -> Manifest:
+    """With no options, the file is TorchScript. Returns the manifest as it was written."""
+    graph = reject_negative_ids(graph)
+    if options is None:
+        save_torchscript(graph, manifest, path)
+    else:
+        names = {weight.data_ptr(): name for name, weight in (*model.named_buffers(), *model.named_parameters())}
+        onnx_model, taps = to_onnx(graph, manifest, names, options)
+        onnx_model.metadata_props[METADATA_KEY] = replace(manifest, taps=taps).to_json()
+        save_onnx(onnx_model, path)
+    return read_manifest(path)

@@ -36,11 +36,13 @@ def read_chunk(
 
 
 def require_ids(manifest: Manifest, arrays: Sequence[np.ndarray]) -> None:
-    """ONNX's Gather would take a negative id from the end of the table, in silence."""
+    """The graph checks them too, but less clearly, not on a GPU, and in older files not for a negative id."""
     for spec, array in zip(manifest.inputs, arrays, strict=True):
-        if spec.vocabulary is not None and array.size and not 0 <= array.min() <= array.max() < spec.vocabulary:
-            wrong = array.min() if array.min() < 0 else array.max()
-            raise InputError(f"{spec.name} holds the id {wrong}, but valid ids are 0 to {spec.vocabulary - 1}.")
+        if spec.bounds and array.size:
+            least, greatest = spec.bounds
+            for token in (int(array.min()), int(array.max())):
+                if not least <= token <= greatest:
+                    raise InputError(f"{spec.name} holds the id {token}, but valid ids are {least} to {greatest}.")
 
 
 def require_batch(manifest: Manifest, batch: int) -> None:
@@ -62,7 +64,7 @@ def require_length(manifest: Manifest, total: int) -> None:
 def step_test(manifest: Manifest, batch: int) -> Callable[[Sequence[Any]], bool]:
     """A test, quick enough for every token, that inputs are one valid step and need no conversion."""
     expected = [
-        (index, concrete(spec.shape, batch), np.dtype(spec.dtype), spec.vocabulary)
+        (index, concrete(spec.shape, batch), np.dtype(spec.dtype), spec.bounds)
         for index, spec in enumerate(manifest.inputs)
     ]
     count, ndarray = len(expected), np.ndarray
@@ -70,7 +72,7 @@ def step_test(manifest: Manifest, batch: int) -> Callable[[Sequence[Any]], bool]
     def is_step(inputs: Sequence[Any]) -> bool:
         if len(inputs) != count:
             return False
-        for index, shape, dtype, vocabulary in expected:
+        for index, shape, dtype, bounds in expected:
             array = inputs[index]
             if (
                 type(array) is not ndarray
@@ -78,9 +80,10 @@ def step_test(manifest: Manifest, batch: int) -> Callable[[Sequence[Any]], bool]
                 or (array.dtype is not dtype and array.dtype != dtype)
             ):
                 return False
-            if vocabulary is not None:
+            if bounds is not None:
+                least, greatest = bounds
                 for token in (array.item(),) if array.size == 1 else array.ravel().tolist():
-                    if not 0 <= token < vocabulary:
+                    if not least <= token <= greatest:
                         return False
         return True
 

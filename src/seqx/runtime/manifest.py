@@ -11,6 +11,7 @@ from seqx.runtime.records import from_plain, to_plain
 METADATA_KEY = "seqx"
 FORMAT_VERSION = 1
 BATCH, TIME, CAPACITY = "batch", "time", "capacity"
+POSITION = "position"  # the state that counts each row's steps
 DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 )
@@ -27,8 +28,14 @@ class Input:
     dtype: str  # a NumPy name
     shape: Shape  # sizes, BATCH and TIME; symbolic even in a step file, whose graph fixes them
     route: Route  # the argument of `forward`, then the keys that lead to this tensor inside it
-    vocabulary: int | None = None  # set where the values index a table: valid ids are 0 to vocabulary - 1
+    vocabulary: int | None = None  # set where the values index a table: ids 0 to vocabulary - 1 are valid
     sampler: dict[str, Any] = field(default_factory=dict)  # how `check` draws fresh values
+    id_range: tuple[int, int] | None = None  # set where other values can be valid too: the least and the greatest
+
+    @property
+    def bounds(self) -> tuple[int, int] | None:
+        """The least and the greatest value that a driver may pass, if there are such."""
+        return self.id_range or (None if self.vocabulary is None else (0, self.vocabulary - 1))
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,7 @@ class Manifest:
     cases: tuple[dict[str, Any], ...] = ()  # recorded parity cases
     tolerance: float | None = None  # set where the export was given one; it replaces the check's default
     quantization: dict[str, Any] | None = None  # at least mode, metric ("kl" or "relative") and budget
+    weights_hash: str = ""  # SHA-256 of the graph and all its weights, which ties a saved stream to them
     format_version: int = FORMAT_VERSION
 
     def to_json(self) -> str:

@@ -1,5 +1,6 @@
 """A sequence in progress: chunks go in, and the state is carried between them."""
 
+import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 Result = Any  # one array for one output, else a tuple of them
 
 _FIRST_CAPACITY = 64
+_BAD_INDEX = re.compile("out of data bounds|Out of range value in index tensor")  # from Gather and GatherElements
 
 
 class _Store:
@@ -224,4 +226,6 @@ def raise_run_error(error: BaseException) -> NoReturn:
         raise error
     if isinstance(error, MemoryError) or "Failed to allocate" in str(error) or "bad_alloc" in str(error):
         raise SeqxError("There is not enough memory for this input. Use a smaller batch or shorter chunks.") from error
+    if _BAD_INDEX.search(str(error)):
+        raise InputError(f"An id or index is negative, or outside its table: {reason(error)}") from error
     raise SeqxError(f"The model failed on this input: {reason(error)}") from error

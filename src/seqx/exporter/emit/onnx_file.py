@@ -1,50 +1,82 @@
 """Saves an ONNX model one weight at a time. Protobuf's own way holds two more copies of all of them."""
 
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from seqx.runtime.files import weights_beside
+from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.wire import header
 
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the parser
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
 _SMALL = 1024  # bytes; shape inference needs such tensors in the file itself
 
+_Weights = list[tuple[onnx.TensorProto, ir.TensorProtocol]]  # each tensor without its values, and with them
+
 
 def save_onnx(model: ir.Model, path: Path) -> None:
-    """Above 2 GB, the weights go to `NAME.data` beside the file."""
-    weights = [v for v in model.graph.initializers.values() if v.const_value and v.const_value.nbytes > _SMALL]
-    tensors = {value.name: value.const_value for value in weights if value.const_value}
+    """Above 2 GB, the weights go to `NAME.data` beside the file. A manifest goes last, with a hash of all the rest."""
+    proto, weights = _without_weights(model)
+    large = proto.ByteSize() + sum(tensor.nbytes + stub.ByteSize() + 16 for stub, tensor in weights) > _LARGEST_FILE
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    proto.ClearField("metadata_props")
+    digest = hashlib.sha256(proto.SerializeToString())
+
+    def hashed(tensor: ir.TensorProtocol) -> bytes:
+        digest.update(data := tensor.tobytes())
+        return data
+
+    with path.open("wb") as file:
+        if large:
+            with weights_beside(path).open("wb") as beside:
+                for stub, tensor in weights:
+                    beside.seek(-beside.tell() % 2**16, 1)  # aligned for memory mapping on every system
+                    place = {"location": weights_beside(path).name, "offset": beside.tell(), "length": tensor.nbytes}
+                    stub.external_data.extend(_entries(place))
+                    stub.data_location = onnx.TensorProto.EXTERNAL
+                    beside.write(hashed(tensor))
+                    proto.graph.initializer.append(stub)
+            file.write(proto.SerializeToString())
+        else:
+            graph = proto.graph.SerializeToString()
+            proto.ClearField("graph")
+            framed = [(_prefix(stub, tensor.nbytes), tensor) for stub, tensor in weights]
+            size = len(graph) + sum(len(prefix) + tensor.nbytes for prefix, tensor in framed)
+            file.write(proto.SerializeToString() + header(_GRAPH, size) + graph)
+            for prefix, tensor in framed:
+                file.write(prefix)
+                file.write(hashed(tensor))
+        if METADATA_KEY in metadata:
+            manifest = Manifest.from_json(metadata[METADATA_KEY])
+            metadata[METADATA_KEY] = replace(manifest, weights_hash=digest.hexdigest()).to_json()
+        file.write(onnx.ModelProto(metadata_props=_entries(metadata)).SerializeToString())
+
+
+def _without_weights(model: ir.Model) -> tuple[onnx.ModelProto, _Weights]:
+    values = [v for v in model.graph.initializers.values() if v.const_value and v.const_value.nbytes > _SMALL]
+    tensors = {value.name: value.const_value for value in values if value.const_value}
     for name in tensors:
         model.graph.initializers.pop(name)  # type: ignore[arg-type]
     try:
         proto = ir.to_proto(model)
     finally:
-        for value in weights:
+        for value in values:
             model.graph.register_initializer(value)
-    stubs = {n: onnx.TensorProto(name=n, dims=t.shape.numpy(), data_type=t.dtype.value) for n, t in tensors.items()}
-    if proto.ByteSize() + sum(tensors[n].nbytes + stub.ByteSize() + 16 for n, stub in stubs.items()) > _LARGEST_FILE:
-        with weights_beside(path).open("wb") as file:
-            for name, stub in stubs.items():
-                file.seek(-file.tell() % 2**16, 1)  # aligned for memory mapping on every system
-                place = {"location": weights_beside(path).name, "offset": file.tell(), "length": tensors[name].nbytes}
-                stub.external_data.extend(onnx.StringStringEntryProto(key=k, value=str(v)) for k, v in place.items())
-                stub.data_location = onnx.TensorProto.EXTERNAL
-                file.write(tensors[name].tobytes())
-        proto.graph.initializer.extend(stubs.values())
-        path.write_bytes(proto.SerializeToString())
-        return
-    graph = proto.graph.SerializeToString()
-    proto.ClearField("graph")
-    prefixes = {}
-    for name, stub in stubs.items():
-        fields = stub.SerializeToString() + header(_RAW_DATA, tensors[name].nbytes)
-        prefixes[name] = header(_INITIALIZER, len(fields) + tensors[name].nbytes) + fields
-    size = len(graph) + sum(len(prefix) + tensors[name].nbytes for name, prefix in prefixes.items())
-    with path.open("wb") as file:
-        file.write(proto.SerializeToString() + header(_GRAPH, size) + graph)
-        for name, prefix in prefixes.items():
-            file.write(prefix)
-            file.write(tensors[name].tobytes())
+    return proto, [
+        (onnx.TensorProto(name=n, dims=t.shape.numpy(), data_type=t.dtype.value), t) for n, t in tensors.items()
+    ]
+
+
+def _prefix(stub: onnx.TensorProto, size: int) -> bytes:
+    """All of an initializer that comes before its `size` bytes of values."""
+    fields = stub.SerializeToString() + header(_RAW_DATA, size)
+    return header(_INITIALIZER, len(fields) + size) + fields
+
+
+def _entries(values: Mapping[str, object]) -> list[onnx.StringStringEntryProto]:
+    return [onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in values.items()]

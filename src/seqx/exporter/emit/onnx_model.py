@@ -9,12 +9,13 @@ import onnx_ir as ir
 import sympy
 
 from seqx import ops
+from seqx.exporter.emit.guards import guard_inputs, guards_of
 from seqx.exporter.emit.onnx_graph import Translator
 from seqx.exporter.emit.onnx_writer import Writer
 from seqx.exporter.emit.single_step import make_plain_step
 from seqx.exporter.graph.dims import spell
 from seqx.exporter.graph.rewrite import Graph
-from seqx.runtime.manifest import Tap
+from seqx.runtime.manifest import POSITION, Manifest, Tap
 
 OPSETS = range(17, 24)
 _FUNCTIONS_IR_VERSION = 8
@@ -28,14 +29,21 @@ class OnnxOptions:
 
 
 def to_onnx(
-    graph: Graph, output_names: list[str], weight_names: Mapping[int, str], options: OnnxOptions
+    graph: Graph, manifest: Manifest, weight_names: Mapping[int, str], options: OnnxOptions
 ) -> tuple[ir.Model, tuple[Tap, ...]]:
     writer = Writer(options.opset, options.step_sizes)
     standard = options.inline or bool(options.step_sizes)
     translator = Translator(writer, weight_names, fuse_networks=not standard)
     for node in (*graph.inputs, *(state.past for state in graph.states)):
         translator.values[node] = writer.add_input(node.attrs[0], node.shape, node.dtype)
-    names = [*output_names, *(f"present.{state.name}" for state in graph.states)]
+    if guards := guards_of(manifest):
+        sized = [*graph.inputs, *(state.past for state in graph.states if state.name == POSITION)]
+        given = [translator.values[node] for node in sized]
+        copies = guard_inputs(writer, guards, given)
+        writer.read_sizes_from(dict(zip(given, copies, strict=True)))
+        for node, copy in zip(sized, copies, strict=True):
+            translator.values[node] = writer.typed(copy, node.shape, node.dtype)
+    names = [*(output.name for output in manifest.outputs), *(state.present for state in manifest.states)]
     for name, node, value in zip(names, graph.roots, translator.translate(graph.roots), strict=True):
         output = writer.typed(translator.own(value), node.shape, node.dtype)
         output.name = name

@@ -48,6 +48,11 @@ class Writer:
                 self._holders.setdefault(size, (value, axis))
         return value
 
+    def read_sizes_from(self, copies: Mapping[ir.Value, ir.Value]) -> None:
+        """From here on, sizes are taken from these copies of the inputs."""
+        self._holders = {size: (copies.get(value, value), axis) for size, (value, axis) in self._holders.items()}
+        self._dims.clear()
+
     def many(self, op: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any) -> list[ir.Value]:
         domain, _, op = op.rpartition(".")
         node = ir.node(op, inputs, attributes, domain=domain, num_outputs=outputs, name=self.fresh(op))

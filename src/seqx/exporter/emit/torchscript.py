@@ -3,8 +3,10 @@
 Neither `jit.trace` nor `jit.script` can take a graph with a scan. The source holds no text from the model.
 """
 
+import hashlib
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import List  # noqa: F401, UP035 (the generated source uses it)
@@ -12,24 +14,29 @@ from typing import List  # noqa: F401, UP035 (the generated source uses it)
 import torch
 
 from seqx.exporter.emit.blocked_recurrence import blocked_recurrence  # noqa: F401 (the generated source calls it)
+from seqx.exporter.emit.guards import Guard, guards_of
 from seqx.exporter.graph import recurrent
 from seqx.exporter.graph.dims import BATCH, TIME
 from seqx.exporter.graph.node import Node, walk
 from seqx.exporter.graph.rewrite import Graph
 from seqx.exporter.graph.torch_source import evaluate, expression, is_folded, size_source
 from seqx.models.geometric import attend, weigh  # noqa: F401 (the generated source calls them)
-from seqx.runtime.manifest import METADATA_KEY
+from seqx.runtime.manifest import METADATA_KEY, Manifest
 
 
-def save_torchscript(graph: Graph, manifest: str, path: Path) -> None:
+def save_torchscript(graph: Graph, manifest: Manifest, path: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(jit|TorchScript).*deprecated")
         script = _Script()
-        source = script.forward(graph)
+        source = script.forward(graph, guards_of(manifest))
+        digest = hashlib.sha256(source.encode())
+        for weight in script.weights.buffers():
+            digest.update(weight.contiguous().numpy())
+        manifest = replace(manifest, weights_hash=digest.hexdigest())
         module = torch.jit.script(script.weights)
         module.define(source)
         with path.open("wb") as file:
-            torch.jit.save(module, file, _extra_files={METADATA_KEY: manifest})
+            torch.jit.save(module, file, _extra_files={METADATA_KEY: manifest.to_json()})
 
 
 class _Script:
@@ -41,12 +48,17 @@ class _Script:
         self._buffers: dict[Node, str] = {}
         self._serial = count()
 
-    def forward(self, graph: Graph) -> str:
+    def forward(self, graph: Graph, guards: Iterable[Guard]) -> str:
         inputs = [*graph.inputs, *(state.past for state in graph.states)]
         self._names = {node: f"input{place}" for place, node in enumerate(inputs)}
         for symbol in (BATCH, TIME):
             holder = next(node for node in inputs if symbol in node.shape)
             self._lines.append(f"{symbol} = {self._names[holder]}.size({holder.shape.index(symbol)})")
+        named = {node.attrs[0]: name for node, name in self._names.items()}
+        for guard in guards:
+            size = f"{guard.size} + int({named[guard.earlier]}.max())" if guard.earlier else guard.size
+            self._lines.append(f"if {size} {'>' if guard.is_upper else '<'} {guard.limit}:")
+            self._lines.append(f"    raise ValueError({guard.message!r})")
         signature = ", ".join(["self", *self._names.values()])
         results = self._write(graph.roots)
         lines = [*(f"{name} = self.{name}" for name in self._buffers.values()), *self._lines]

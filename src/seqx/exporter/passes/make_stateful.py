@@ -20,15 +20,31 @@ from seqx.exporter.passes.expose_shifts import expose_shifts
 from seqx.exporter.passes.follow_rows import follow_rows
 from seqx.exporter.passes.follow_time import NotStreamable, follow_time, state_places, takes_first_step
 from seqx.exporter.passes.separate_rows import separate_rows
+from seqx.runtime.manifest import POSITION
 
 Keep = Callable[[Node], None]
 
 
-def make_stateful(graph: Graph) -> Graph:
-    graph = expose_shifts(graph)
+def make_stateful(graph: Graph, count_steps: bool = False) -> Graph:
+    """`count_steps` keeps the position even if the model has no use for it."""
+    graph = expose_shifts(graph).rewrite(_rows_by_last_step)
     maker = _StateMaker(graph)
     graph = graph.mapped(transform(graph.roots, maker.done, maker.rule))
+    if count_steps:
+        maker.position()
     return separate_rows(replace(graph, states=tuple(maker.states)), maker.rowless)
+
+
+def _rows_by_last_step(node: Node) -> Node | None:
+    """Rows of a table that the length picks, as in `table[:time][-1]`, would pass for a constant. So look them up."""
+    if node.op != "narrow":
+        return None
+    table, (axis, start, _, step) = node.args[0], node.attrs
+    if not mentions(start, TIME) or mentions(table.shape[axis], TIME):
+        return None
+    last = build.narrow(build.iota(TIME), 0, TIME - 1, TIME)
+    rows = build.apply("add", build.apply("mul", build.iota(node.shape[axis]), step), start - (TIME - 1))
+    return build.gather(table, build.apply("add", last, rows), axis)
 
 
 class _StateMaker:
@@ -41,10 +57,9 @@ class _StateMaker:
         self._names: Counter[str] = Counter()
         self._position: Node | None = None
 
-    @property
     def position(self) -> Node:
         if self._position is None:
-            self._position, keep = self._state("", "position", build.scalar(0, torch.int64))
+            self._position, keep = self._state("", POSITION, build.scalar(0, torch.int64))
             keep(build.apply("add", self._position, TIME))
         return self._position
 
@@ -78,7 +93,7 @@ class _StateMaker:
             self.rowless[value] = past
         start = _row_values(stored(initial))
         if start is None:
-            value = build.apply("where", build.apply("eq", self.position, 0), stored(initial), value)
+            value = build.apply("where", build.apply("eq", self.position(), 0), stored(initial), value)
         if batch_axes:
             value = build.move_axis(build.reshape(swap(value, BATCH, outer), own), 0, axis)
         return value, lambda present: self.states.append(StateSlot(name, past, stored(present), start or 0))
@@ -99,7 +114,7 @@ class _StateMaker:
         if flowing and recurrent.is_fused(old, "GeometricAttention"):
             return self._cache(node, module)
         if op == "iota" and flowing:
-            return build.apply("add", node, self.position)
+            return build.apply("add", node, self.position())
         if op not in ("narrow", "concat", "cumsum"):
             return None
         axis = old.attrs[0]
@@ -110,7 +125,7 @@ class _StateMaker:
         if not mentions(old.shape[axis], TIME):
             return None
         if op == "narrow" and old.args[0] not in self.flows:
-            steps = build.apply("add", build.iota(old.shape[axis]), build.apply("add", self.position, old.attrs[1]))
+            steps = build.apply("add", build.iota(old.shape[axis]), build.apply("add", self.position(), old.attrs[1]))
             return build.gather(self.done[old.args[0]], steps, axis)
         if op == "concat":
             *head, steps = (self.done[arg] for arg in old.args)
@@ -150,7 +165,7 @@ class _StateMaker:
         q, k, v, start, offset, bias = node.args
         if build.fill_value(offset) != 0 or q.shape[0] != BATCH:
             raise NotStreamable(node, "has queries that are not the keys' own steps")
-        positions, caches = build.broadcast(self.position, (BATCH,)), []
+        positions, caches = build.broadcast(self.position(), (BATCH,)), []
         for kind, steps in (("keys", k), ("values", v)):
             name = self._name(module, kind)
             past = build.graph_input(f"past.{name}", with_size(steps.shape, 1, CAPACITY), steps.dtype)
