@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -57,6 +58,7 @@ def mamba(tmp_path_factory):
         weight.data += 0.4 * torch.randn_like(weight)
     torch.save(model.state_dict(), folder / "w.pt")
     (folder / "tokenizer.json").write_text(CORPUS.tokenizer_json())
+    (folder / "generation_config.json").write_text('{"eos_token_id": [0, 99]}')
     assert execute(words("export", folder / "w.pt", "-o", folder / "out" / "m.onnx")) == 0
     return SimpleNamespace(model=model, weights=folder / "w.pt", file=folder / "out" / "m.onnx")
 
@@ -74,6 +76,37 @@ def test_inspect_shows_inputs_states_and_fused_ops(cli, mamba):
     states = json.loads(cli("inspect", mamba.file, "--json").out)["states"]
     assert len(states) == 2
     assert all(state["name"] in shown for state in states)
+
+
+def test_the_folders_end_tokens_are_kept_and_shown(cli, mamba):
+    assert "End tokens\n  0\n" in cli("inspect", mamba.file).out
+
+
+def test_an_adapter_counts_in_export_and_check_and_the_verdict_names_seqxs_class(cli, mamba, tmp_path):
+    factors = {"lm_head.lora_A.weight": torch.ones(1, 8), "lm_head.lora_B.weight": torch.arange(10.0)[:, None]}
+    torch.save(factors, tmp_path / "adapter_model.bin")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
+    source, verdict = [*CLASS, "--weights", mamba.weights, "--adapter", tmp_path], "own class MambaLM"
+    assert f"Passed against seqx's {verdict}" in cli("export", *source, "-o", tmp_path / "M.PT").out
+    assert zipfile.is_zipfile(tmp_path / "M.PT")
+    report = cli("check", tmp_path / "M.PT", *source, "--quick", "--json", "--report", tmp_path / "r.html").out
+    assert verdict in json.loads(report)["against"]
+    assert verdict in (tmp_path / "r.html").read_text()
+    cli("check", tmp_path / "M.PT", mamba.weights, "--quick", status=1)
+
+
+def test_run_takes_one_sequence_and_names_in_capitals(cli, mamba, tmp_path):
+    np.save(tmp_path / "in.npy", [3, 1, 4])
+    cli("run", mamba.file, (tmp_path / "in.npy").rename(tmp_path / "IN.NPY"), "-o", tmp_path / "OUT.NPY")
+    want = mamba.model(torch.tensor([[3, 1, 4]])).detach()
+    np.testing.assert_allclose(np.load(tmp_path / "OUT.NPY"), want, atol=1e-4)
+
+
+def test_an_argument_whose_type_fails_in_forward_is_named(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "heads.py").write_text("import torch\ndef make(n): return torch.nn.Softmax(n)")
+    source = [f"{tmp_path}/heads.py:make", "--arg", "n=2.0", "--input", "input:float32[batch,time,4]"]
+    assert "n=2.0" in cli("export", *source, "-o", tmp_path / "m.onnx", status=2).err
 
 
 def test_bench_times_both_sides(cli, mamba):

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from seqx import InputError
 from seqx.exporter.sources import SourceOptions, load_source
+from seqx.exporter.sources.weights import assign
 from seqx.models import GeometricLM, HybridLM, Mamba2LM, MambaLM, SelectiveLM
 
 SIZES = {"vocab_size": 11, "d_model": 8, "n_layer": 2}
@@ -104,6 +105,8 @@ SAVERS = {
     "indexed": lambda w, path: save_shards(w, path, index=True),
     "one_shard": lambda w, path: save_shards(w, path, index=False),
     "gpu.pt": save_from_gpu,
+    "arrays.npz": lambda w, path: np.savez(path, note="text", **{n: t.numpy().astype(">f4") for n, t in w.items()}),
+    "ONLY.PT": lambda w, path: torch.save(w, path) or path.parent,
 }
 
 
@@ -127,8 +130,9 @@ def test_bfloat16_weights_become_float32(load, model, tmp_path):
     [
         (lambda: SelectiveLM(11, 6, 3, state_dim=5, expand=3, conv_width=2), {}),
         (lambda: MambaLM(11, 10, 1, tie_embeddings=False, rms_norm=False, expand=1.5, dt_rank=3, bias=True), {}),
-        (lambda: Mamba2LM(11, 8, 2, d_state=6, headdim=4, D_has_hdim=True, conv_bias=False), {}),
-        (lambda: Mamba2LM(11, 8, 2, d_state=6, headdim=4, ngroups=2), {"ngroups": 2}),
+        (lambda: Mamba2LM(11, 8, 2, d_state=6, headdim=4, D_has_hdim=True, conv_bias=False), {"d_state": 6}),
+        (lambda: Mamba2LM(11, 8, 2, d_state=6, headdim=4, ngroups=2), {"ngroups": "2"}),
+        (lambda: Mamba2LM(11, 8, 2, d_state=5, headdim=4), {}),
         (lambda: GeometricLM(11, 8, 2, 2, positions="learned", directional=True), {"n_heads": 2, "order": "outward"}),
         (lambda: HybridLM(11, 8, 4, attention_every=3, d_state=3, order="prefix"), {"n_heads": 4, "order": "prefix"}),
     ],
@@ -144,7 +148,30 @@ def test_what_shapes_cannot_show_is_asked_for_or_stated(tmp_path):
     with pytest.raises(InputError, match="--arg n_heads=VALUE --arg order=VALUE --arg positions=VALUE"):
         as_builtin(tmp_path / "w.pt")
     torch.save(Mamba2LM(11, 8, 1, headdim=4).state_dict(), tmp_path / "w2.pt")
-    assert "ngroups=1" in load_source(str(tmp_path / "w2.pt")).notes[0]
+    with pytest.raises(InputError, match=r"groups: 1, 2, 4\.\n.*--arg ngroups=N"):
+        as_builtin(tmp_path / "w2.pt")
+    assert "norm_before_gate=False" in load_source(str(tmp_path / "w2.pt"), SourceOptions({"ngroups": 1})).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("build", "config"),
+    [
+        (lambda: SelectiveLM(11, 6, 1), {"model_type": "ssm", "d_model": 6, "n_layer": 1, "rate": 0.1}),
+        (
+            lambda: GeometricLM(11, 8, 1, 2, causal=False),
+            {"n_heads": 2, "order": "outward", "positions": "none", "causal": False},
+        ),
+        (
+            lambda: Mamba2LM(11, 8, 1, d_state=4, headdim=4, ngroups=2, norm_epsilon=0.1),
+            {"d_model": 8, "n_layer": 1, "ngroups": 2.0, "norm_epsilon": "0.1"},
+        ),
+    ],
+)
+def test_a_training_runs_config_gives_what_shapes_cannot_show(build, config, tmp_path):
+    model = build()
+    torch.save(model.state_dict(), tmp_path / "last.pt")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    torch.testing.assert_close(as_builtin(tmp_path / "last.pt")(TOKENS), model(TOKENS))
 
 
 @either_way
@@ -242,3 +269,39 @@ def test_an_unknown_architecture_asks_for_its_class(tmp_path):
         as_builtin(tmp_path / "w.pt")
     with pytest.raises(InputError, match="none of the weights"):
         as_class(tmp_path / "w.pt")
+
+
+def test_another_zip_archive_is_explained(tmp_path):
+    with zipfile.ZipFile(tmp_path / "w.zip", "w") as archive:
+        archive.writestr("notes.txt", "none")
+    with pytest.raises(InputError, match="neither a PyTorch checkpoint nor"):
+        as_class(tmp_path / "w.zip")
+
+
+@either_way
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn])
+@pytest.mark.parametrize("name", ["backbone.layers.1.mixer.in_proj.weight", "backbone.layers.0.mixer.D"])
+def test_quantised_weights_are_refused(load, dtype, name, model, tmp_path):
+    weights = model.state_dict()
+    torch.save(weights | {name: (weights[name] * 100).to(dtype)}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match=f"quantised weights: {name}"):
+        load(tmp_path / "w.pt", ignore_extra_weights=True)
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight_scale", "lm_head.lora_A"])
+def test_tensors_that_change_a_weight_are_never_ignored(name, model, tmp_path):
+    torch.save(model.state_dict() | {name: torch.ones(1)}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match=name):
+        as_class(tmp_path / "w.pt", ignore_extra_weights=True)
+
+
+def test_integer_buffers_load_and_batch_norms_count_may_be_absent(tmp_path):
+    model = torch.nn.BatchNorm1d(3)
+    model.register_buffer("order", torch.zeros(3, dtype=torch.int32))
+    model.register_buffer("mask", torch.zeros(3))
+    stored = {"order": torch.tensor([2, 0, 1]), "mask": torch.tensor([1, 0, 1], dtype=torch.uint8)}
+    weights = without("num_batches_tracked", model.state_dict()) | stored
+    assign(model, weights, "w.pt", SourceOptions())
+    assert (model.order.tolist(), model.mask.tolist()) == ([2, 0, 1], [1, 0, 1])
+    with pytest.raises(InputError, match=r"order .* cannot hold"):
+        assign(model, weights | {"order": torch.tensor([0.5, 1, 2])}, "w.pt", SourceOptions())

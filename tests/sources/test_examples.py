@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from seqx import InputError
+from seqx.exporter.example import Example
 from seqx.exporter.sources import make_example
 from seqx.models import SelectiveLM
 
@@ -82,3 +83,43 @@ def test_real_inputs_keep_their_values(save, tmp_path):
 def test_mistakes_are_explained(specs, message):
     with pytest.raises(InputError, match=message):
         make_example(Masked(3, 2), specs)
+
+
+@pytest.mark.parametrize(
+    ("specs", "axis", "want"),
+    [([], 1, [[3, 1, 4]]), ([], 0, [[3], [1], [4]]), (["tokens:long[batch,time]"], 1, [[3, 1, 4]])],
+)
+def test_one_row_of_token_ids(specs, axis, want, tmp_path):
+    np.save(tmp_path / "ids.npy", np.array([3, 1, 4], "uint16"))
+    example = make_example(SelectiveLM(5, 4, 1), specs, tmp_path / "ids.npy", time_axis=axis)
+    assert example.inputs["tokens"].tolist() == want
+
+
+class Caching(nn.Module):
+    def forward(self, x, use_cache=True):
+        return x
+
+
+class Passing(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.caching, self.plain, self.call, self.calls = Caching(), nn.Tanh(), call, 0
+
+    def forward(self, x, **kwargs):
+        self.calls += 1
+        return self.call(self, x, kwargs)
+
+
+@pytest.mark.parametrize(
+    ("call", "turned_off"),
+    [
+        (lambda model, x, kwargs: model.caching(x, **kwargs), True),
+        (lambda model, x, kwargs: model.plain(model.caching(x), **kwargs), False),
+        (lambda model, x, kwargs: model.caching(x, use_cache=False, **kwargs), False),
+    ],
+)
+def test_use_cache_goes_through_kwargs_only_where_it_is_taken(call, turned_off):
+    model = Passing(call)
+    example = Example.of(model, (torch.ones(1, 4, 2),), 1, None)
+    assert example.fixed_arguments == (((("use_cache",), False),) if turned_off else ())
+    assert model.calls == 0

@@ -36,6 +36,11 @@ class Plain(Net):
     def __init__(self, cfg):
         super().__init__(cfg.width, cfg.bias)
 
+class Typed(Net):
+    def __init__(self, width: int, name="net", gain=0.5):
+        super().__init__(width * 2)
+        self.given = name, gain
+
 def make(width=2):
     return torch.nn.DataParallel(Net(width).half())
 
@@ -109,7 +114,7 @@ def test_a_module_is_found_from_the_current_folder(tmp_path, monkeypatch):
         (":Net", {"widht": 2}, "no argument widht. It takes: width, bias"),
         (":Net", {"width": 2, "bias": "no"}, "true or false"),
         (":Plain", {"width": 2}, "--config-class"),
-        (":broken", {}, r"ZeroDivisionError.*\n.*types\.py:31: return torch\.nn\.Linear"),
+        (":broken", {}, r"ZeroDivisionError.*\n.*types\.py:36: return torch\.nn\.Linear"),
         (":number", {}, "not a torch.nn.Module"),
     ],
 )
@@ -133,10 +138,26 @@ def test_values_as_people_type_them(tmp_path):
     (tmp_path / "c.json").write_text('{"a": 1, "kept": 2}', encoding="utf-16")
     pairs = ["a = FALSE", "b=null", "c=1e-5", "d=silu", 'e={"x": true}', "f=a=b", "g=none"]
     want = {"a": False, "kept": 2, "b": None, "c": 1e-5, "d": "silu", "e": {"x": True}, "f": "a=b", "g": "none"}
-    assert parse_arguments(pairs, tmp_path / "c.json") == want
+    options = SourceOptions(parse_arguments(pairs), config=tmp_path / "c.json")
+    assert options.with_config_as_arguments().arguments == want
     with pytest.raises(InputError, match="NAME=VALUE"):
         parse_arguments(["dim"])
 
 
 def test_the_suffix_may_be_in_capitals(file):
     assert untrained(f"{file.rename(file.with_name('NET.PY'))}:Net", width=4).in_features == 4
+
+
+@pytest.mark.parametrize("width", [16.0, "16", " 16.0"])
+def test_whole_numbers_in_other_spellings(width, file):
+    loose, exact = (untrained(f"{file}:Net", width=value) for value in (width, 16))
+    assert loose.weight.equal(exact.weight)
+    assert untrained(f"{file}:Annotated", width=width, scale=2.0).in_features == 32
+    typed = untrained(f"{file}:Typed", width=width, name="16", gain="2")
+    assert (typed.in_features, repr(typed.given)) == (32, "('16', 2.0)")
+
+
+@pytest.mark.parametrize("width", [16.5, "wide"])
+def test_an_argument_of_the_wrong_type_is_named(width, file):
+    with pytest.raises(InputError, match=f"width={width!r}"):
+        untrained(f"{file}:Net", width=width)

@@ -64,6 +64,7 @@ def check(
             tf32=tf32,
             progress=progress,
         )
+    report = loaded.credited(report) if loaded else report
     if as_json:
         say(report.to_json())
     else:

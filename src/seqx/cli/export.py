@@ -1,6 +1,7 @@
 """seqx export"""
 
 import shutil
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -67,7 +68,7 @@ def export(
             step=step,
             stateless=stateless,
             last_only=last_only,
-            format=(format or (Format.torchscript if out.suffix == ".pt" else Format.onnx)).value,
+            format=(format or (Format.torchscript if out.suffix.lower() == ".pt" else Format.onnx)).value,
             opset=opset,
             time_axis=example.time_axis,
             max_length=max_length,
@@ -77,13 +78,14 @@ def export(
             tolerance=tolerance,
             notes=loaded.notes,
             synthetic=example.synthetic,
+            end_tokens=loaded.end_tokens,
             quantize=quantize and quantize.value,
             data=data,
             budget=budget,
             tokenizer=loaded.tokenizer if quantize else None,
             progress=progress,
         )
-    say_result(result)
+    say_result(replace(result, report=loaded.credited(result.report)))
     if any(spec.vocabulary for spec in result.manifest.inputs):
         _keep_tokenizer(loaded.tokenizer, out)
 

@@ -27,6 +27,7 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
     _section("Inputs", [(*_typed(spec), _ids(spec)) for spec in manifest.inputs])
     _section("Outputs", [(*_typed(spec), "logits" if spec.logits else "") for spec in manifest.outputs])
     _section("States (past.NAME in, present.NAME out)", [(*_typed(spec), _start(spec)) for spec in manifest.states])
+    _section("End tokens", [[_end_tokens(manifest)]] if manifest.end_tokens else [])
     _section("Limits", [[line] for line in _limits(manifest)])
     _section("Fused" if file.fused else "Recognised, and written as standard ops", [[line] for line in manifest.fused])
     _section("Not fused", [[line] for line in manifest.unfused])
@@ -53,6 +54,7 @@ def say_overview(path: Path) -> None:
     rows += [("fused", ", ".join(f"{count} {op}" for op, count in fused.items()))] if file.fused else []
     rows += [("not fused", line) for line in manifest.unfused[:3]]
     rows += [("", f"and {len(manifest.unfused) - 3} more: see seqx inspect")] if manifest.unfused[3:] else []
+    rows += [("end tokens", _end_tokens(manifest))] if manifest.end_tokens else []
     rows += [("limit", line) for line in _limits(manifest)]
     say_table([*rows, *(("note", line) for line in manifest.notes)], indent="  ")
 
@@ -74,6 +76,10 @@ def _limits(manifest: "Manifest") -> list[str]:
         (manifest.max_batch, f"a batch of at most {manifest.max_batch}"),
     ]
     return [line for applies, line in limits if applies]
+
+
+def _end_tokens(manifest: "Manifest") -> str:
+    return ", ".join(map(str, manifest.end_tokens))
 
 
 def _typed(spec: "Input | Output | State") -> tuple[str, str]:

@@ -34,7 +34,9 @@ class SourceFlags:
         list[str] | None,
         Option(metavar="NAME=VALUE", help="A constructor argument, or a field of its config. Repeats."),
     ] = None
-    config: Annotated[Path | None, Option(metavar="FILE.json", help="Many --arg values, as one JSON object.")] = None
+    config: Annotated[Path | None, Option(metavar="FILE.json", help="Many --arg values, or a model's config.json.")] = (
+        None
+    )
     config_class: Annotated[
         str | None, Option(metavar="NAME", help="The class of the constructor's config object, if not annotated.")
     ] = None
@@ -44,6 +46,12 @@ class SourceFlags:
     ] = None
     ignore_extra_weights: Annotated[
         bool, Option("--ignore-extra-weights", help="Allow weights that the model has no place for.")
+    ] = False
+    adapter: Annotated[str | None, Option(metavar="FOLDER|ID", help="A LoRA adapter to merge, as PEFT saves it.")] = (
+        None
+    )
+    ignore_adapter: Annotated[
+        bool, Option("--ignore-adapter", help="Leave out the adapter that lies beside the weights.")
     ] = False
     untrained: Annotated[bool, Option("--untrained", help="Use seeded random weights.")] = False
     trust_code: Annotated[
@@ -75,21 +83,26 @@ class SourceFlags:
     def opened(self, source: str) -> Iterator["Source"]:
         """The loaded source. The stand-ins last for the block, since `forward` may import them too."""
         from seqx.exporter.sources import SourceOptions, load_source
-        from seqx.exporter.sources.arguments import parse_arguments
+        from seqx.exporter.sources.arguments import parse_arguments, suspecting
         from seqx.models import stand_ins
 
         options = SourceOptions(
-            arguments=parse_arguments(self.arg or (), self.config),
+            arguments=parse_arguments(self.arg or ()),
+            config=self.config and self.config.expanduser(),
             config_class=self.config_class,
             weights=self.weights and self.weights.expanduser(),
             weights_key=self.weights_key,
             ignore_extra_weights=self.ignore_extra_weights,
+            adapter=self.adapter,
+            ignore_adapter=self.ignore_adapter,
             untrained=self.untrained,
             trust_code=self.trust_code,
             tokenizer=self.tokenizer,
         )
         with stand_ins.installed():
-            yield load_source(source, options)
+            loaded = load_source(source, options)
+            with suspecting(options.with_config_as_arguments().arguments):
+                yield loaded
 
 
 def with_source_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -25,26 +25,32 @@ def run(
 
     from seqx.parity.torchscript import open_session
     from seqx.runtime.files import read_arrays, replacing
+    from seqx.runtime.manifest import BATCH, TIME
 
     refuse_overwriting(out, (model, inputs))
-    if out.suffix not in (".npy", ".npz"):
+    suffix = out.suffix.lower()
+    if suffix not in (".npy", ".npz"):
         raise InputError(f"The output must end in .npy or .npz, not {out.name!r}.")
     with working(f"Running {model}"):
         arrays = read_arrays(inputs)
         session = open_session(model, device=device, threads=threads, kernels=kernels, tf32=tf32)
         names = [spec.name for spec in session.manifest.outputs]
-        if out.suffix == ".npy" and len(names) > 1:
+        if suffix == ".npy" and len(names) > 1:
             raise InputError(f"The model has the outputs {', '.join(names)}. Save them to a .npz file.")
         if not isinstance(arrays, dict):
-            result = session.run(arrays)
-        elif list(arrays) == [f"arr_{index}" for index in range(len(arrays))]:  # as np.savez names unnamed arrays
-            result = session.run(*arrays.values())
-        else:
-            result = session.run(**arrays)
+            arrays = {"arr_0": arrays}
+        specs = session.manifest.inputs
+        if list(arrays) == [f"arr_{index}" for index in range(len(arrays))] and len(arrays) <= len(specs):
+            arrays = dict(zip((spec.name for spec in specs), arrays.values(), strict=False))  # unnamed in np.savez
+        for spec in specs:
+            if spec.shape in ((BATCH, TIME), (TIME, BATCH)) and spec.name in arrays and arrays[spec.name].ndim == 1:
+                arrays[spec.name] = np.expand_dims(arrays[spec.name], spec.shape.index(BATCH))  # one sequence
+        result = session.run(**arrays)
         outputs = dict(zip(names, result if isinstance(result, tuple) else (result,), strict=True))
         with replacing(out) as draft:
-            if out.suffix == ".npy":
-                np.save(draft, outputs[names[0]])
+            if suffix == ".npy":
+                with draft.open("wb") as file:  # Given a name in capitals, np.save would add its own suffix.
+                    np.save(file, outputs[names[0]])
             else:
                 with zipfile.ZipFile(draft, "w") as archive:  # np.savez would take some names for its own options
                     for name, array in outputs.items():

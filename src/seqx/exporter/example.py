@@ -1,8 +1,7 @@
 """The example inputs: their names, which axes are batch and time, and a copy of a size that is fit to trace."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 
 from seqx.errors import InputError
 from seqx.exporter.graph import dims
+from seqx.exporter.use_cache import takes_use_cache
 from seqx.parity import calling
 from seqx.runtime.manifest import BATCH, TIME, Input, Route, Shape
 
@@ -30,8 +30,6 @@ class Example:
     @classmethod
     def of(cls, model: torch.nn.Module, given: Any, time_axis: TimeAxis, max_length: int | None) -> "Example":
         named = calling.name_arguments(model, given if isinstance(given, tuple | list | Mapping) else (given,))
-        if "use_cache" in inspect.signature(model.forward).parameters:
-            named.setdefault("use_cache", False)  # the file carries its own state
         arrays = {route: torch.as_tensor(v) for route, v in calling.leaves(named) if isinstance(v, np.ndarray)}
         named = calling.replace_leaves(named, arrays)
         found = {route: value.detach() for route, value in calling.leaves(named) if torch.is_tensor(value)}
@@ -43,7 +41,10 @@ class Example:
         )
         values = tuple(found.values())
         length = next(v.shape[s.shape.index(TIME)] for s, v in zip(inputs, values, strict=True) if TIME in s.shape)
-        return cls(named, inputs, values, min(max(length, _SHORTEST_TRACE), max(max_length or 2**31, 2)))
+        example = cls(named, inputs, values, min(max(length, _SHORTEST_TRACE), max(max_length or 2**31, 2)))
+        if "use_cache" not in named and takes_use_cache(model, lambda: example.arguments(example.first_row())):
+            return replace(example, named=named | {"use_cache": False})
+        return example
 
     @property
     def fixed_arguments(self) -> tuple[tuple[Route, Any], ...]:

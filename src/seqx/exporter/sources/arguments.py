@@ -3,22 +3,26 @@
 import ast
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from seqx.errors import InputError
+import torch
+
+from seqx.errors import InputError, SeqxError
 from seqx.exporter.sources.user_code import blaming
 
 _WORDS = {"true": True, "false": False, "inf": float("inf")}
 _MEANT_AS_FALSE = ("no", "n", "off", "f", "false", "0", "")
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def parse_arguments(pairs: Iterable[str], config: Path | None = None) -> dict[str, Any]:
-    """The fields of a JSON file, overridden by NAME=VALUE pairs. A value is a Python or JSON literal, or else text."""
-    arguments = read_json(config) if config else {}
+def parse_arguments(pairs: Iterable[str]) -> dict[str, Any]:
+    """NAME=VALUE pairs. A value is a Python or JSON literal, or else text."""
+    arguments = {}
     for pair in pairs:
         name, equals, text = (part.strip() for part in pair.partition("="))
         if not equals or not name.isidentifier():
@@ -32,6 +36,31 @@ def _literal(text: str) -> Any:
         with suppress(ValueError, SyntaxError, TypeError):
             return parse(text)
     return _WORDS.get(text.lower(), text)
+
+
+def as_number(value: Any, kind: type = int) -> Any:
+    """Text that spells a number as that number, and a whole float as an int if `kind` is int. The rest is kept."""
+    if isinstance(value, list | tuple):
+        return type(value)(as_number(item, kind) for item in value)
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        value = int(value) if kind is int and value.strip().isdecimal() else float(value)
+    return int(value) if kind is int and isinstance(value, float) and value.is_integer() else value
+
+
+def with_numbers(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: as_number(value) for name, value in arguments.items()}
+
+
+@contextmanager
+def suspecting(arguments: Mapping[str, Any]) -> Iterator[None]:
+    """An argument of no declared type, such as 4.0 heads, may get past the constructor and fail only in `forward`."""
+    try:
+        yield
+    except SeqxError as error:
+        odd = [f"{name}={value!r}" for name, value in arguments.items() if repr(as_number(value)) != repr(value)]
+        if odd and isinstance(error.__cause__, TypeError):
+            raise InputError(f"{error}\nCheck the type of {', '.join(odd)}.") from error
+        raise
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -88,8 +117,34 @@ def _call(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         is_flag = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
         if is_flag and isinstance(arguments.get(key), str) and arguments[key].lower() in _MEANT_AS_FALSE:
             raise InputError(f"{key} must be true or false, not the text {arguments[key]!r}.")
-    with blaming(f"build {name}"):
-        return factory(**arguments)
+    return _call_with_numbers(factory, arguments, {key: _kind(parameter) for key, parameter in parameters.items()})
+
+
+def _call_with_numbers(factory: Callable[..., Any], arguments: Mapping[str, Any], kinds: Mapping[str, Any]) -> Any:
+    """JSON from a spreadsheet or a sweep has 16.0 or "16" for 16. Where no type is declared, only a failure tells."""
+    given = {key: as_number(v, kinds[key]) if kinds.get(key) in (int, float) else v for key, v in arguments.items()}
+    undeclared = {key: as_number(value) for key, value in given.items() if kinds.get(key) is None}
+    odd = [f"{key}={value!r}" for key, value in given.items() if _may_be_mistyped(value, kinds.get(key))]
+    hint = f"Check the type of {', '.join(odd)}." if odd else ""
+    with blaming(f"build {_name(factory)}", hint):
+        if repr(given | undeclared) == repr(given):
+            return factory(**given)
+        generator = torch.get_rng_state()
+        with suppress(Exception):
+            return factory(**given)
+        torch.set_rng_state(generator)
+        return factory(**given | undeclared)
+
+
+def _kind(parameter: inspect.Parameter) -> type | None:
+    """Which of str, float and int the parameter is declared to take."""
+    words = re.findall(r"\w+", str(parameter.annotation))
+    declared = (kind for kind in (str, float, int) if kind.__name__ in words)
+    return next(declared, type(parameter.default) if type(parameter.default) in (str, float, int) else None)
+
+
+def _may_be_mistyped(value: Any, kind: type | None) -> bool:
+    return kind is not str and isinstance(value, str if kind is float else str | float)
 
 
 def _parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -1,5 +1,6 @@
 """Builds a built-in architecture from a checkpoint, with the sizes read from its shapes."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from seqx.errors import InputError
-from seqx.exporter.sources.arguments import construct
+from seqx.exporter.sources.arguments import construct, with_numbers
 from seqx.exporter.sources.checkpoints import Checkpoint
+from seqx.exporter.sources.mamba_configs import expand_to
 from seqx.exporter.sources.options import SourceOptions
+from seqx.exporter.sources.stored_types import refuse_quantised
 from seqx.exporter.sources.user_code import blaming
-from seqx.exporter.sources.weights import assign, listing, same_values, select
+from seqx.exporter.sources.weights import assign, in_original_layout, listing, same_values, select
 from seqx.models import GeometricLM, HybridLM, Mamba2LM, MambaLM, SelectiveLM
+from seqx.models.mamba2 import NO_LIMIT
 
 # Names that show under which prefix a model's weights are. Any one may be missing, which an error must then name.
 _ANCHORS = (
@@ -26,6 +30,7 @@ _ANCHORS = (
     "embedding.weight",
     "norm_f.weight",
 )
+_OR_A_CONFIG = "or its config.json: beside the weights, or with --config."
 Settings = dict[str, Any]
 
 
@@ -82,8 +87,7 @@ def _mamba_family(shapes: Shapes) -> Settings:
         "rms_norm": not shapes.has("backbone.norm_f.bias"),
         "tie_embeddings": head is None or same_values(head, shapes.tensors["backbone.embedding.weight"]),
         "d_conv": shapes.of("backbone.layers.#.mixer.conv1d.weight", 3)[2],
-        # The half keeps int(expand * d_model) from rounding down.
-        "expand": (inner + 0.5) / d_model if inner % d_model else inner // d_model,
+        "expand": expand_to(inner, d_model),
         "bias": shapes.has("backbone.layers.#.mixer.in_proj.bias"),
         "conv_bias": shapes.has("backbone.layers.#.mixer.conv1d.bias"),
     }
@@ -101,6 +105,12 @@ def _mamba2(shapes: Shapes, given: Settings) -> Settings:
     inner = shapes.of("backbone.layers.#.mixer.out_proj.weight", 2)[1]
     # B and C together fill the rest of the convolution. Only the product of groups and states shows.
     shared = (shapes.of("backbone.layers.#.mixer.conv1d.weight", 3)[0] - inner) // 2
+    if not (given.get("ngroups") or given.get("d_state")) and (most := math.gcd(heads, shared)) > 1:
+        choices = ", ".join(str(groups) for groups in range(1, most + 1) if most % groups == 0)
+        raise InputError(
+            f"{shapes.origin} holds a Mamba-2, whose shapes allow any of these numbers of groups: {choices}.\n"
+            f"Give the one it was trained with as --arg ngroups=N, {_OR_A_CONFIG}"
+        )
     ngroups = given.get("ngroups") or max(shared // given.get("d_state", shared), 1)
     return _mamba_family(shapes) | {
         "headdim": inner // heads,
@@ -140,33 +150,59 @@ class Architecture:
     model: type[nn.Module]
     marks: tuple[str, ...]  # weights that set it apart from the architectures after it
     read_sizes: Callable[[Shapes, Settings], Settings]
-    unseen: Settings  # what the shapes cannot show, and the value taken for it
+    defaults: Settings  # what the shapes cannot show, where the class's default is taken
+    unseen: tuple[str, ...] = ()  # the rest of what they cannot show
 
 
 _ATTENTION = "layers.#.attention.qkv_proj.weight"
-_MAMBA2_UNSEEN = {"norm_epsilon": 1e-5, "ngroups": 1, "norm_before_gate": False}
-_ARCHITECTURES = (
+_EPSILON = {"norm_epsilon": 1e-5}
+_MAMBA2_DEFAULTS = _EPSILON | {"gate_epsilon": 1e-5, "norm_before_gate": False, "dt_limit": NO_LIMIT}
+_ATTENTION_DEFAULTS = {"normalize": False, "causal": True}
+_HEADS = ("n_heads", "order")
+_MAMBAS = (
+    Architecture(MambaLM, ("backbone.layers.#.mixer.x_proj.weight",), _mamba, _EPSILON),
+    Architecture(Mamba2LM, ("backbone.layers.#.mixer.dt_bias",), _mamba2, _MAMBA2_DEFAULTS, ("ngroups", "d_state")),
+)
+_ONLY_SEQX = (
     Architecture(SelectiveLM, ("layers.#.ssm.B_proj.weight",), _selective, {}),
-    Architecture(MambaLM, ("backbone.layers.#.mixer.x_proj.weight",), _mamba, {"norm_epsilon": 1e-5}),
-    Architecture(Mamba2LM, ("backbone.layers.#.mixer.dt_bias",), _mamba2, _MAMBA2_UNSEEN),
-    Architecture(HybridLM, (_ATTENTION, "layers.#.mixer.A_log"), _hybrid, {"normalize": False, "rotary": False}),
-    Architecture(GeometricLM, (_ATTENTION,), _geometric, {"normalize": False, "causal": True}),
+    Architecture(
+        HybridLM, (_ATTENTION, "layers.#.mixer.A_log"), _hybrid, _ATTENTION_DEFAULTS | {"rotary": False}, _HEADS
+    ),
+    Architecture(GeometricLM, (_ATTENTION,), _geometric, _ATTENTION_DEFAULTS, (*_HEADS, "positions")),
 )
 
 
+def is_seqx_layout(checkpoint: Checkpoint) -> bool:
+    """Whether the weights have names that no model of transformers has, whatever a config's model_type says."""
+    names = {re.sub(r".*?(?<![^.])layers\.\d+\.", "layers.#.", name) for name in checkpoint.tensors}
+    has_top = any(re.search(r"(?<![^.])norm_f\.weight$", name) for name in names)
+    return has_top and any(names.issuperset(architecture.marks) for architecture in _ONLY_SEQX)
+
+
+def mamba_sizes(checkpoint: Checkpoint, options: SourceOptions) -> Settings:
+    return _mamba(Shapes(_model_weights(checkpoint, options, tied=True), str(checkpoint.path)), {})
+
+
 def build_from_checkpoint(
-    checkpoint: Checkpoint, options: SourceOptions, config: tuple[type[nn.Module], Settings] | None = None
-) -> tuple[nn.Module, str]:
-    """The model, and a note that says what the checkpoint was taken for. A config's settings overrule the shapes."""
-    given = {**(config[1] if config else {}), **options.arguments}
+    checkpoint: Checkpoint,
+    options: SourceOptions,
+    fields: Settings,
+    config: tuple[type[nn.Module], Settings] | None = None,
+) -> tuple[nn.Module, tuple[str, ...]]:
+    """The model, and a note that says what the checkpoint was taken for.
+
+    `config` is the class and the settings that a config.json names, which overrule the shapes. Of its other `fields`,
+    or those of a training run's config.json, the ones count that name a setting which the shapes cannot show.
+    """
+    given = with_numbers({**(config[1] if config else {}), **options.arguments})
     tensors = _model_weights(checkpoint, options, given.get("tie_embeddings", True))
     shapes = Shapes(tensors, str(checkpoint.path))
-    matches = (a for a in _ARCHITECTURES if (a.model is config[0] if config else all(map(shapes.has, a.marks))))
-    architecture = next(matches, None)
-    if architecture is None:
-        raise InputError(
-            f"{checkpoint.path} is not of a built-in architecture. It has: {listing(checkpoint.tensors)}.\n"
-            f"Name the model's class: seqx export FILE.py:CLASS --weights {checkpoint.path}"
+    refuse_quantised(tensors, {}, shapes.origin)
+    architecture = _recognise(checkpoint, shapes, config and config[0])
+    # transformers ignores keys that it does not know, and published configs have stale ones.
+    if not {"architectures", "transformers_version"} & fields.keys():
+        given = (
+            with_numbers({k: fields[k] for k in (*architecture.defaults, *architecture.unseen) if k in fields}) | given
         )
     with blaming(f"fit {given or 'a model'} to {checkpoint.path}"):
         found = architecture.read_sizes(shapes, given)
@@ -174,18 +210,35 @@ def build_from_checkpoint(
             # The rows of a padded vocabulary are kept, and so is a head that has come apart from the embedding.
             given["vocab_size"] = max(given.get("vocab_size", 0), found["vocab_size"])
             given["tie_embeddings"] = given["tie_embeddings"] and found["tie_embeddings"]
-    settings = architecture.unseen | found | given
+    settings = architecture.defaults | found | given
     with torch.device("meta"):
         model = construct(architecture.model, settings)
     assign(model, tensors, shapes.origin, options)
 
     note = f"Loaded as seqx.models.{architecture.model.__name__}, which is what the check is against."
-    assumed = [f"{name}={settings[name]}" for name in architecture.unseen if name not in given]
+    assumed = [f"{name}={settings[name]}" for name in architecture.defaults if name not in given]
     if "lm_head.weight" not in tensors and "tie_embeddings" in found:
         assumed.append("tie_embeddings=True")
-    if assumed and not config:
+    if assumed and not (config and fields.keys() - {"model_type"}):
         note += f" Assumed, since shapes do not show it: {', '.join(assumed)}. Change with --arg."
-    return model, note
+    return model, (note,)
+
+
+def _recognise(checkpoint: Checkpoint, shapes: Shapes, named: type[nn.Module] | None) -> Architecture:
+    known = (*_ONLY_SEQX, *_MAMBAS)
+    architecture = next((a for a in known if (a.model is named if named else all(map(shapes.has, a.marks)))), None)
+    if architecture is None:
+        raise InputError(
+            f"{checkpoint.path} is not of a built-in architecture. It has: {listing(checkpoint.tensors)}.\n"
+            f"Name the model's class: seqx export FILE.py:CLASS --weights {checkpoint.path}"
+        )
+    from_transformers = any(name.endswith("backbone.embeddings.weight") for name in checkpoint.tensors)
+    if architecture.model is MambaLM and from_transformers and not named:
+        raise InputError(
+            f"{checkpoint.path} holds a Mamba or a FalconMamba, whose weights look alike but whose maths differs.\n"
+            f"Give --arg model_type=mamba or --arg model_type=falcon_mamba, {_OR_A_CONFIG}"
+        )
+    return architecture
 
 
 def _model_weights(checkpoint: Checkpoint, options: SourceOptions, tied: bool) -> dict[str, Tensor]:
@@ -193,7 +246,7 @@ def _model_weights(checkpoint: Checkpoint, options: SourceOptions, tied: bool) -
     for anchor in _ANCHORS:
         if tensors := select(checkpoint, [anchor], options.weights_key):
             break
-    tensors = {name.replace("backbone.embeddings.", "backbone.embedding."): t for name, t in tensors.items()}
+    tensors = {in_original_layout(name): t for name, t in tensors.items()}
     if tied and anchor == "backbone.norm_f.weight" and "lm_head.weight" in tensors:
         tensors["backbone.embedding.weight"] = tensors["lm_head.weight"]  # Of a tied pair, either may be stored.
     return tensors

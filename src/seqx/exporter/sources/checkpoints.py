@@ -1,7 +1,6 @@
 """Reads the tensors out of checkpoint files, without running code that is stored in them."""
 
 import pickle
-import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -14,17 +13,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from seqx.errors import InputError
-from seqx.exporter.sources.arguments import read_json
+from seqx.exporter.sources.folders import only_checkpoint, shards
 from seqx.exporter.sources.user_code import blaming
+from seqx.runtime.files import read_arrays
 
-SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-STANDARD_NAMES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-_SHARD = re.compile(r"(.*-)(\d+)-of-(\d+)(\.\w+)")
 _TRUST = "If you trust the file, pass --trust-code. Otherwise save model.state_dict() in its place."
 
 
@@ -39,39 +31,13 @@ class Checkpoint:
 def read_checkpoint(path: Path, trust_code: bool = False) -> Checkpoint:
     """Read a file, a set of shards or a folder. The tensors are mapped from the files where the format allows."""
     if path.is_dir():
-        path = _only_checkpoint(path)
-    files = _shards(path)
+        path = only_checkpoint(path)
+    files = shards(path)
     contents = [_read_file(file, trust_code) for file in files]
     tensors = {name: tensor for content in contents for name, tensor in _flatten(content)}
     if not tensors:
         raise InputError(f"{path} holds no weights." + ("" if trust_code else f" It may be a pickled model. {_TRUST}"))
     return Checkpoint(path, tensors, (path, *files), contents[0] if isinstance(contents[0], nn.Module) else None)
-
-
-def _only_checkpoint(folder: Path) -> Path:
-    for name in STANDARD_NAMES:
-        if (folder / name).exists():
-            return folder / name
-    files = sorted(file for file in folder.iterdir() if file.suffix in SUFFIXES)
-    firsts = sorted({_shards(file)[0] for file in files})
-    if not firsts:
-        raise InputError(f"{folder} holds no checkpoint ({', '.join(SUFFIXES)}).")
-    if len(firsts) > 1:
-        raise InputError(f"{folder} holds several checkpoints. Name one of: {', '.join(f.name for f in firsts[:8])}.")
-    return firsts[0]
-
-
-def _shards(path: Path) -> list[Path]:
-    if path.suffix == ".json":
-        index = read_json(path).get("weight_map")
-        if not isinstance(index, dict) or any(not isinstance(n, str) or Path(n).name != n for n in index.values()):
-            raise InputError(f"{path} is no index of shards: it needs a weight_map that names files beside it.")
-        return [path.with_name(name) for name in sorted(set(index.values()))]
-    if shard := _SHARD.fullmatch(path.name):
-        stem, number, count, suffix = shard.groups()
-        if 1 <= int(number) <= int(count) < 100_000:
-            return [path.with_name(f"{stem}{n:0{len(number)}}-of-{count}{suffix}") for n in range(1, int(count) + 1)]
-    return [path]
 
 
 def _read_file(path: Path, trust_code: bool) -> Any:
@@ -90,12 +56,27 @@ def _read_file(path: Path, trust_code: bool) -> Any:
         zipped = head.startswith(b"PK")
         if zipped:
             with zipfile.ZipFile(path) as archive:
-                if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                    raise InputError(f"{path} is TorchScript, not a checkpoint. Save model.state_dict() in its place.")
+                members = archive.namelist()
+            if any(name.endswith("/constants.pkl") for name in members):
+                raise InputError(f"{path} is TorchScript, not a checkpoint. Save model.state_dict() in its place.")
+            if all(name.lower().endswith(".npy") for name in members):
+                return _read_numpy(path)
+            if not any(name.endswith("/data.pkl") for name in members):
+                raise InputError(f"{path} is a zip archive, but neither a PyTorch checkpoint nor a NumPy .npz file.")
         if not trust_code:
             return _unpickle_weights(path, zipped)
     with blaming(f"unpickle {path}", "Its classes must be importable from the current folder."):
         return _unpickle(path, zipped, weights_only=False)
+
+
+def _read_numpy(path: Path) -> dict[str, Tensor]:
+    arrays = read_arrays(path)
+    assert isinstance(arrays, dict)
+    return {
+        name: torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
+        for name, array in arrays.items()
+        if array.dtype.kind in "biufc"  # Text is a remark, never a weight.
+    }
 
 
 def _unpickle(path: Path, zipped: bool, *, weights_only: bool) -> Any:

@@ -57,7 +57,7 @@ def make_example(
         if file is None:
             tensors = {name: _random(name, dtype, shape, length) for name, (dtype, shape) in declared.items()}
         else:
-            tensors = _read_example(file, model, declared)
+            tensors = _read_example(file, model, declared, time_axis)
     inputs = _bind(model, tensors)
     axes: dict[str, Any] = {name: shape for name, (_, shape) in declared.items()}
     if time_axis != 1:  # On the usual axis, the exporter tells sequences from the other inputs itself.
@@ -100,7 +100,9 @@ def _random(name: str, dtype: str, shape: Shape, length: int) -> Tensor:
     return (torch.randn(sizes) if kind.is_floating_point else torch.randint(2, sizes)).to(kind)
 
 
-def _read_example(file: Path, model: nn.Module, declared: Mapping[str, tuple[str, Shape]]) -> dict[str, Tensor]:
+def _read_example(
+    file: Path, model: nn.Module, declared: Mapping[str, tuple[str, Shape]], time_axis: int
+) -> dict[str, Tensor]:
     arrays = read_arrays(file)
     arrays = arrays if isinstance(arrays, dict) else {"arr_0": arrays}
     # np.savez names its positional arguments arr_0, arr_1, ...
@@ -108,12 +110,20 @@ def _read_example(file: Path, model: nn.Module, declared: Mapping[str, tuple[str
     arrays = {unnamed.get(name, name): array for name, array in arrays.items()}
     if absent := [name for name in declared if name not in arrays]:
         raise InputError(f"{file} has no array {absent[0]!r}. It has: {', '.join(arrays)}.")
+    # Token ids alone, or with a mask as long, are one sequence.
+    is_one_row = len({array.shape for array in arrays.values()}) == 1 and all(
+        array.ndim == 1 and array.dtype.kind in "biu" for array in arrays.values()
+    )
     tensors = {}
     for name, array in arrays.items():
         if array.dtype.name not in DTYPES or not array.size or np.isnan(array).any():
             raise InputError(f"{name} in {file} must hold numbers, at least one and no NaN.")
         # NumPy's defaults and compact storage types are rarely what a float32 model takes.
         natural = "float32" if array.dtype.kind == "f" else "bool" if array.dtype.kind == "b" else "int64"
+        if name in declared and declared[name][1] in ((BATCH, TIME), (TIME, BATCH)) and array.ndim == 1:
+            array = np.expand_dims(array, declared[name][1].index(BATCH))
+        elif name not in declared and is_one_row:
+            array = np.expand_dims(array, 1 if time_axis == 0 else 0)
         dtype, shape = declared.get(name, (natural, array.shape))
         sizes = zip(shape, array.shape, strict=False)
         if len(shape) != array.ndim or any(want != got for want, got in sizes if isinstance(want, int)):

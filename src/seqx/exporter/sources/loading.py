@@ -1,7 +1,7 @@
 """Tells the kinds of SOURCE apart, and builds each into a module that is ready to run."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,12 +10,16 @@ import torch
 from torch import nn
 
 from seqx.errors import InputError
+from seqx.exporter.sources.adapters import Adapter, read_adapter
 from seqx.exporter.sources.arguments import construct, read_json
-from seqx.exporter.sources.builtin import build_from_checkpoint
-from seqx.exporter.sources.checkpoints import STANDARD_NAMES, read_checkpoint
-from seqx.exporter.sources.hugging_face import build_with_transformers, download, download_model, is_hub_id
-from seqx.exporter.sources.mamba_configs import mamba_settings
+from seqx.exporter.sources.checkpoints import read_checkpoint
+from seqx.exporter.sources.end_tokens import end_tokens
+from seqx.exporter.sources.folders import file_in
+from seqx.exporter.sources.hugging_face import download_adapter, download_model, download_tokenizer, is_hub_id
+from seqx.exporter.sources.lora import merge
 from seqx.exporter.sources.options import SourceOptions
+from seqx.exporter.sources.saved import adapter_beside, load_saved
+from seqx.exporter.sources.source import Source
 from seqx.exporter.sources.user_code import as_script, blaming, find, import_place, seeded
 from seqx.exporter.sources.weights import listing, load_weights
 from seqx.models import stand_ins
@@ -24,51 +28,62 @@ _REFERENCE = re.compile(r"(?P<place>.+\.(?i:py)|[\w.]+):(?P<name>[\w.]*)")
 _UNTRAINED = "The weights are untrained: seeded random values."
 
 
-@dataclass(frozen=True)
-class Source:
-    model: nn.Module  # in eval mode, in float32
-    notes: tuple[str, ...] = ()
-    files: tuple[Path, ...] = ()  # what was read, so that no output replaces it
-    tokenizer: Path | None = None
-
-
 def load_source(source: str, options: SourceOptions | None = None) -> Source:
     """Load FILE.py:Name, package.module:Name, a Hugging Face folder or id, or a built-in architecture's checkpoint."""
     options = options or SourceOptions()
     if options.weights and options.untrained:
         raise InputError("Give either --weights or --untrained, not both.")
+    named = None if options.adapter is None else _find_adapter(options.adapter)
     with seeded(), stand_ins.installed():
-        loaded = _load(source, options)
-    model, notes = loaded.model, loaded.notes + ((_UNTRAINED,) if options.untrained else ())
+        loaded = _load(source, replace(options, adapter=str(named) if named else None))
+    if named:
+        loaded = replace(loaded, adapters=(*loaded.adapters, named), folders=(named, *loaded.folders))
+    loaded = _merged(_in_float32(loaded), options)
+    # One pass with no temporary copy. Infinity is left alone, since models use it in masks.
+    weights = loaded.model.named_parameters()
+    if damaged := [name for name, w in weights if w.is_floating_point() and w.numel() and w.max().isnan()]:
+        raise InputError(f"These weights hold NaN: {listing(damaged)}. Use a checkpoint from before training diverged.")
+    beside = filter(None, (file_in(folder, "tokenizer.json") for folder in loaded.folders))
+    tokenizer = _find_tokenizer(options.tokenizer) if options.tokenizer else next(beside, None)
+    with blaming("read the end tokens from the tokenizer's files"):
+        ends = end_tokens(loaded.model, loaded.folders, tokenizer)
+    notes = loaded.notes + ((_UNTRAINED,) if options.untrained else ())
+    return replace(loaded, notes=notes, tokenizer=tokenizer, end_tokens=ends)
+
+
+def _in_float32(source: Source) -> Source:
+    model, notes = source.model, source.notes
     while isinstance(model, nn.DataParallel) or hasattr(model, "_orig_mod"):
         model = next(model.children())
-    weights = dict(model.named_parameters())
-    if others := {str(w.dtype) for w in weights.values() if w.is_floating_point() and w.dtype != torch.float32}:
+    if others := {str(w.dtype) for w in model.parameters() if w.is_floating_point() and w.dtype != torch.float32}:
         notes += (f"The model was converted from {', '.join(sorted(others))} to float32.",)
         model.float()
     model.cpu().eval()
-    # One pass with no temporary copy. Infinity is left alone, since models use it in masks.
-    if damaged := [name for name, w in weights.items() if w.is_floating_point() and w.numel() and w.max().isnan()]:
-        raise InputError(f"These weights hold NaN: {listing(damaged)}. Use a checkpoint from before training diverged.")
-    tokenizer = _find_tokenizer(options.tokenizer) if options.tokenizer else loaded.tokenizer
-    return Source(model, notes, loaded.files, tokenizer)
+    return replace(source, model=model, notes=notes)
+
+
+def _merged(source: Source, options: SourceOptions) -> Source:
+    done: list[Adapter] = []
+    for folder in source.adapters:
+        adapter = read_adapter(folder, options.trust_code)
+        source = replace(source, files=source.files + adapter.files)
+        if not any(map(adapter.is_same_as, done)):
+            merge(source.model, adapter)
+            done.append(adapter)
+            source = replace(source, notes=(*source.notes, f"Merged the LoRA adapter in {folder.resolve().name}."))
+    return source
 
 
 def _load(source: str, options: SourceOptions) -> Source:
     path = Path(source).expanduser()
     if source.lower().endswith(".py"):
         return _from_code(str(path), "", options)
-    if path.is_dir():
-        return _from_folder(path, options)
-    if path.is_file():
-        # The config knows what shapes cannot show, such as which variant of an architecture this is.
-        if path.name in (*STANDARD_NAMES, "config.json") and path.with_name("config.json").is_file():
-            return _from_folder(path.parent, options, None if path.name == "config.json" else path)
-        return _from_checkpoint(path, options)
+    if path.is_dir() or path.is_file():
+        return load_saved(path, options)
     if reference := _REFERENCE.fullmatch(str(path)):
         return _from_code(reference["place"], reference["name"], options)
     if is_hub_id(source):
-        return _from_folder(download_model(source, options), options)
+        return load_saved(download_model(source, options), options)
     raise InputError(
         f"{source} does not exist. A source is FILE.py:Name, package.module:Name, a checkpoint, "
         "or a Hugging Face folder or id."
@@ -76,6 +91,7 @@ def _load(source: str, options: SourceOptions) -> Source:
 
 
 def _from_code(place: str, name: str, options: SourceOptions) -> Source:
+    options = options.with_config_as_arguments()
     with as_script(place):
         module = import_place(place)
         target = find(module, name, place)
@@ -108,52 +124,27 @@ def _with_weights(source: Source, options: SourceOptions) -> Source:
         return source
     checkpoint = read_checkpoint(options.weights, options.trust_code)
     load_weights(source.model, checkpoint, options)
-    tokenizer = source.tokenizer or _tokenizer_in(checkpoint.path.parent)
-    return replace(source, files=source.files + checkpoint.files, tokenizer=tokenizer)
+    folder = checkpoint.path.parent
+    adapters = adapter_beside(folder, checkpoint, options)
+    return replace(source, files=source.files + checkpoint.files, folders=(folder,), adapters=adapters)
 
 
-def _from_checkpoint(path: Path, options: SourceOptions) -> Source:
-    if options.weights or options.untrained:
-        raise InputError(f"{path} is read as a checkpoint, so it takes neither --weights nor --untrained.")
-    with as_script(""):
-        checkpoint = read_checkpoint(path, options.trust_code)
-    tokenizer = _tokenizer_in(checkpoint.path.parent)
-    if checkpoint.module is not None:
-        return Source(checkpoint.module, (), checkpoint.files, tokenizer)
-    model, note = build_from_checkpoint(checkpoint, options)
-    return Source(model, (note,), checkpoint.files, tokenizer)
-
-
-def _from_folder(folder: Path, options: SourceOptions, weights: Path | None = None) -> Source:
-    config_file = folder / "config.json"
-    if not config_file.is_file():
-        return _from_checkpoint(folder, options)
-    fields, tokenizer = read_json(config_file), _tokenizer_in(folder)
-    files = tuple(file for file in folder.iterdir() if file.suffix in (".json", ".py", ".safetensors", ".bin"))
-    with blaming(f"understand {config_file}"):
-        config = mamba_settings(fields)
-    if config is None:
-        if "model_type" not in fields:
-            raise InputError(
-                f"{config_file} has no model_type. Name the model's class: FILE.py:CLASS --weights {folder}"
-            )
-        return _with_weights(Source(build_with_transformers(folder, fields, options), (), files, tokenizer), options)
-    if options.untrained:
-        return Source(construct(config[0], {**config[1], **options.arguments}), (), files, tokenizer)
-    checkpoint = read_checkpoint(options.weights or weights or folder, options.trust_code)
-    model, note = build_from_checkpoint(checkpoint, options, config)
-    return Source(model, (note,), files + checkpoint.files, tokenizer)
-
-
-def _tokenizer_in(folder: Path) -> Path | None:
-    return folder / "tokenizer.json" if (folder / "tokenizer.json").is_file() else None
+def _find_adapter(place: str) -> Path:
+    path = Path(place).expanduser()
+    if not path.exists() and is_hub_id(place):
+        return download_adapter(place)
+    if not place or not path.exists():
+        raise InputError(f"The adapter {place} does not exist.")
+    if path.is_file() and not path.name.lower().startswith("adapter_"):
+        raise InputError(f"--adapter takes the folder that PEFT saved, with its adapter_config.json, not {path}.")
+    return path if path.is_dir() else path.parent
 
 
 def _find_tokenizer(place: str) -> Path:
     path = Path(place).expanduser()
     if not path.exists() and is_hub_id(place):
-        path = download(place, "tokenizer.json")
-    path = path / "tokenizer.json" if path.is_dir() else path
+        path = download_tokenizer(place)
+    path = (file_in(path, "tokenizer.json") or path / "tokenizer.json") if path.is_dir() else path
     if "model" not in read_json(path):
         raise InputError(f"{path} is not a tokenizer.json of the tokenizers library.")
     return path

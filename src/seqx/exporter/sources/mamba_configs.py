@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from seqx.errors import InputError
+from seqx.exporter.sources.arguments import with_numbers
 from seqx.models import Mamba2LM, MambaLM
 
 _HUGGING_FACE = {
@@ -22,6 +23,9 @@ _HUGGING_FACE = {
 }
 _HUGGING_FACE_MAMBA = {"time_step_rank": "dt_rank"}
 _HUGGING_FACE_MAMBA2 = {"head_dim": "headdim", "n_groups": "ngroups", "time_step_limit": "dt_limit"}
+_ONLY_HUGGING_FACE = {*_HUGGING_FACE, *_HUGGING_FACE_MAMBA, *_HUGGING_FACE_MAMBA2, "hidden_act", "intermediate_size"}
+_ONLY_HUGGING_FACE -= set(_HUGGING_FACE.values())
+_NEED_TRANSFORMERS = ("auto_map", "quantization_config", "per_layer_config")
 # These choose a kernel or a first value, and do not change what trained weights compute.
 _WITHOUT_EFFECT = {
     *("layer", "use_fast_path", "use_mem_eff_path", "chunk_size", "sequence_parallel"),
@@ -29,33 +33,54 @@ _WITHOUT_EFFECT = {
 }
 
 
-def mamba_settings(config: Mapping[str, Any]) -> tuple[type[nn.Module], dict[str, Any]] | None:
-    """None where the config describes another model, or a variant that only transformers can build."""
+def mamba_settings(
+    config: Mapping[str, Any], arguments: Mapping[str, Any]
+) -> tuple[type[nn.Module], dict[str, Any]] | None:
+    """None where the config describes another model, or a variant that only transformers can build.
+
+    The arguments overrule the config. They may have its names, or those of the built-in class.
+    """
     if "model_type" in config:
-        return _from_hugging_face(config)
-    return _from_original(config) if "d_model" in config and "n_layer" in config else None
+        theirs = {name: value for name, value in arguments.items() if name in _ONLY_HUGGING_FACE}
+        found = _from_hugging_face(with_numbers({**config, **theirs}))
+        arguments = {name: value for name, value in arguments.items() if name not in theirs}
+    else:
+        found = _from_original(with_numbers(config)) if "d_model" in config and "n_layer" in config else None
+    return found and (found[0], {**found[1], **arguments})
+
+
+def as_hugging_face(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of transformers' config for the sizes of a MambaLM."""
+    names = _HUGGING_FACE | _HUGGING_FACE_MAMBA
+    fields = {theirs: settings[ours] for theirs, ours in names.items() if ours in settings and ours != "expand"}
+    return fields | {"intermediate_size": int(settings["expand"] * settings["d_model"])}
+
+
+def expand_to(inner: int, d_model: int) -> float:
+    """The half keeps int(expand * d_model) from rounding down."""
+    return (inner + 0.5) / d_model if inner % d_model else inner // d_model
 
 
 def _from_hugging_face(config: Mapping[str, Any]) -> tuple[type[nn.Module], dict[str, Any]] | None:
-    classes = set(config.get("architectures") or ())
+    second = config["model_type"] == "mamba2"
     if (
         config["model_type"] not in ("mamba", "mamba2")
-        or not classes <= {"MambaForCausalLM", "Mamba2ForCausalLM"}
+        or not set(config.get("architectures") or ()) <= {"Mamba2ForCausalLM" if second else "MambaForCausalLM"}
         or config.get("hidden_act", "silu") not in ("silu", "swish")
-        or "auto_map" in config
-        or "quantization_config" in config
+        or any(config.get(key) for key in _NEED_TRANSFORMERS)
     ):
         return None
-    second = config["model_type"] == "mamba2"
     names = _HUGGING_FACE | (_HUGGING_FACE_MAMBA2 if second else _HUGGING_FACE_MAMBA)
     settings = {ours: config[theirs] for theirs, ours in names.items() if theirs in config}
     if not second:
+        if config.get("intermediate_size") and "d_model" in settings:  # Only Mamba's overrules `expand`.
+            settings["expand"] = expand_to(config["intermediate_size"], settings["d_model"])
         return MambaLM, {"tie_embeddings": True} | settings
-    return Mamba2LM, {
-        "tie_embeddings": False,
-        "ngroups": 8,
-        "gate_epsilon": settings.get("norm_epsilon", 1e-5),
-    } | settings
+    if "d_state" in settings:
+        settings.setdefault("ngroups", 8)
+    if "norm_epsilon" in settings:
+        settings["gate_epsilon"] = settings["norm_epsilon"]
+    return Mamba2LM, {"tie_embeddings": False} | settings
 
 
 def _from_original(config: Mapping[str, Any]) -> tuple[type[nn.Module], dict[str, Any]]:
@@ -76,5 +101,7 @@ def _from_original(config: Mapping[str, Any]) -> tuple[type[nn.Module], dict[str
         "rms_norm": config.get("rms_norm", True),
         "tie_embeddings": config.get("tie_embeddings", True),
     }
+    if layer == "Mamba2" and not {"d_state", "ngroups"} & {*mixer, *config}:
+        settings["ngroups"] = 1
     settings |= {name: value for name, value in mixer.items() if name not in _WITHOUT_EFFECT}
     return Mamba2LM if layer == "Mamba2" else MambaLM, settings

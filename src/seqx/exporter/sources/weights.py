@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from seqx.errors import InputError
 from seqx.exporter.sources.checkpoints import Checkpoint
 from seqx.exporter.sources.options import SourceOptions
+from seqx.exporter.sources.stored_types import refuse_quantised, refuse_scales
 from seqx.exporter.sources.user_code import blaming
 
 # torch.compile, FSDP and activation checkpointing add these at any depth.
@@ -18,6 +19,16 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wr
 
 def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
+
+
+def in_original_layout(name: str) -> str:
+    """transformers renames one module of Mamba."""
+    return re.sub(r"^backbone\.embeddings\b", "backbone.embedding", name)
+
+
+def is_optional(name: str) -> bool:
+    """BatchNorm's count serves only training, and older checkpoints lack it."""
+    return name.rpartition(".")[2] == "num_batches_tracked"
 
 
 def listing(names: Iterable[str]) -> str:
@@ -54,7 +65,7 @@ def select(checkpoint: Checkpoint, wanted: Collection[str], key: str | None) -> 
 
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint, options: SourceOptions) -> None:
-    names = [unwrapped(name) for name in model.state_dict()]
+    names = [unwrapped(name) for name in model.state_dict() if not is_optional(name)]
     # The model may be the wrapper, and the checkpoint that of the network inside it.
     outer = next((prefix for prefix in ("model.", "module.") if all(name.startswith(prefix) for name in names)), "")
     found = select(checkpoint, {name.removeprefix(outer) for name in names}, options.weights_key)
@@ -73,9 +84,13 @@ def assign(model: nn.Module, tensors: Mapping[str, Tensor], origin: str, options
     for name, slot in slots.items():
         ties[id(slot)].append(name)
 
+    refuse_quantised(tensors, {unwrapped(name): slot for name, slot in slots.items()}, origin)
     state, missing, misshapen = {}, [], []
     for names in ties.values():
         stored = [unwrapped(name) for name in names if unwrapped(name) in tensors]
+        if not stored and is_optional(names[0]):
+            state.update(dict.fromkeys(names, slots[names[0]]))
+            continue
         if not stored:
             missing.append(names[0])
             continue
@@ -90,14 +105,25 @@ def assign(model: nn.Module, tensors: Mapping[str, Tensor], origin: str, options
         state.update(dict.fromkeys(names, tensor))
 
     known = {unwrapped(name) for name in slots} | {unwrapped(name) for name, _ in model.named_buffers()}
-    extra = [] if options.ignore_extra_weights else [name for name in tensors if name not in known]
+    extra = unexpected([name for name in tensors if name not in known], origin, options)
     refuse_mismatch(origin, missing, misshapen, extra)
     with blaming(f"load {origin}"):
         model.load_state_dict(state, assign=all(slot.is_meta for slot in slots.values()))
 
 
+def unexpected(left_over: list[str], origin: str, options: SourceOptions) -> list[str]:
+    """Those of the tensors with no place in the model that are an error. Some change what the others mean."""
+    refuse_scales(left_over, origin)
+    if factors := [name for name in left_over if re.search(r"\blora_", name)]:
+        raise InputError(
+            f"{origin} holds LoRA factors for which the model has no place: {listing(factors)}.\n"
+            "Save the adapter with PEFT's save_pretrained() and give it with --adapter, or merge it first."
+        )
+    return [] if options.ignore_extra_weights else left_over
+
+
 def same_values(first: Tensor, second: Tensor) -> bool:
-    return first.is_set_to(second) or torch.equal(first, second)
+    return first.is_set_to(second) or torch.equal(first, second.to(first.dtype))
 
 
 def refuse_mismatch(

@@ -1,0 +1,36 @@
+"""Tells whether a model's own cache can be turned off with `use_cache=False`. The file carries its own state."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from seqx.parity import calling
+
+
+def takes_use_cache(model: nn.Module, arguments: Callable[[], Mapping[str, Any]]) -> bool:
+    """`arguments` gives those of one call, for the case that only a trial can tell."""
+    parameters = inspect.signature(model.forward).parameters
+    if "use_cache" in parameters:
+        return True
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()) or not any(map(_knows_it, model.modules())):
+        return False
+    if getattr(model.forward, "__module__", "").startswith("transformers."):
+        return True
+    # The user's **kwargs may lead to something else, or to a call that sets it already.
+    try:
+        trial = copy.deepcopy(model)
+        with torch.random.fork_rng(devices=[]), calling.evaluating(trial):
+            calling.call(trial, {**arguments(), "use_cache": False})
+    except Exception:
+        return False
+    return True
+
+
+def _knows_it(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    words = (*code.co_varnames, *code.co_consts) if code else ()
+    return "use_cache" in words or hasattr(getattr(module, "config", None), "use_cache")
