@@ -295,6 +295,12 @@ def test_tensors_that_change_a_weight_are_never_ignored(name, model, tmp_path):
         as_class(tmp_path / "w.pt", ignore_extra_weights=True)
 
 
+def test_an_adapter_stored_beside_the_weights_is_not_dropped(model, tmp_path):
+    torch.save({"model": model.state_dict(), "adapter": {"lm_head.lora_A": torch.ones(1, 8)}}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match=r"adapter\.lm_head\.lora_A"):
+        as_class(tmp_path / "w.pt")
+
+
 def test_integer_buffers_load_and_batch_norms_count_may_be_absent(tmp_path):
     model = torch.nn.BatchNorm1d(3)
     model.register_buffer("order", torch.zeros(3, dtype=torch.int32))

@@ -15,6 +15,7 @@ from seqx.exporter.sources.user_code import blaming
 
 # torch.compile, FSDP and activation checkpointing add these at any depth.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_LORA = re.compile(r"\blora_")
 
 
 def unwrapped(name: str) -> str:
@@ -61,7 +62,10 @@ def select(checkpoint: Checkpoint, wanted: Collection[str], key: str | None) -> 
         prefixes = [""]
     if len(prefixes) > 1:
         raise InputError(f"{checkpoint.path} holds several sets of weights. Choose with --weights-key: {choices}.")
-    return {name.removeprefix(prefixes[0]): tensor for name, tensor in tensors.items() if name.startswith(prefixes[0])}
+    chosen = {name.removeprefix(prefixes[0]): t for name, t in tensors.items() if name.startswith(prefixes[0])}
+    if key is None and not any(map(_LORA.search, chosen)):
+        _refuse_factors(tensors, str(checkpoint.path))  # an adapter that is stored apart from its base
+    return chosen
 
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint, options: SourceOptions) -> None:
@@ -114,12 +118,16 @@ def assign(model: nn.Module, tensors: Mapping[str, Tensor], origin: str, options
 def unexpected(left_over: list[str], origin: str, options: SourceOptions) -> list[str]:
     """Those of the tensors with no place in the model that are an error. Some change what the others mean."""
     refuse_scales(left_over, origin)
-    if factors := [name for name in left_over if re.search(r"\blora_", name)]:
+    _refuse_factors(left_over, origin)
+    return [] if options.ignore_extra_weights else left_over
+
+
+def _refuse_factors(names: Iterable[str], origin: str) -> None:
+    if factors := list(filter(_LORA.search, names)):
         raise InputError(
             f"{origin} holds LoRA factors for which the model has no place: {listing(factors)}.\n"
             "Save the adapter with PEFT's save_pretrained() and give it with --adapter, or merge it first."
         )
-    return [] if options.ignore_extra_weights else left_over
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
