@@ -123,6 +123,7 @@ def test_an_embedding_with_added_tokens_is_taken_before_its_factors(net, tmp_pat
         ("mix", {}, {"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
         ("mix", {}, {"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
         ("mix", {}, {"use_dora": True}, "lora_magnitude_vector is missing"),
+        ("mix", {}, {"lora_alpha": None}, "lora_alpha .* must be a number"),
         ("mix", {}, {"r": 3}, "the rank is 3"),
         ("mix", {"conv.lora_A.weight": torch.ones(2, 6, 3)}, {}, "conv .* lora_B is missing"),
         ("mix", {"score.weight": torch.ones(2, 6)}, {}, "no module score"),

@@ -271,6 +271,14 @@ def test_an_unknown_architecture_asks_for_its_class(tmp_path):
         as_class(tmp_path / "w.pt")
 
 
+@pytest.mark.parametrize("config", [{"norm_before_gate": "no"}, {"norm_epsilon": None}, {"layer_norm_epsilon": 0.1}])
+def test_a_setting_that_would_be_misread_is_named(config, tmp_path):
+    torch.save(Mamba2LM(11, 8, 1, d_state=3, headdim=4).state_dict(), tmp_path / "w.pt")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=min(config)):
+        as_builtin(tmp_path / "w.pt")
+
+
 def test_another_zip_archive_is_explained(tmp_path):
     with zipfile.ZipFile(tmp_path / "w.zip", "w") as archive:
         archive.writestr("notes.txt", "none")

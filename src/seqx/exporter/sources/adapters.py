@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from seqx.errors import InputError
-from seqx.exporter.sources.arguments import read_json
+from seqx.exporter.sources.arguments import as_number, read_json
 from seqx.exporter.sources.checkpoints import read_checkpoint
 from seqx.exporter.sources.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, file_in
 from seqx.exporter.sources.weights import same_values, unwrapped
@@ -50,10 +50,12 @@ class Adapter:
         )
 
     def _setting(self, default: str, patterns: str, module: str) -> float:
-        for pattern, value in (self.config.get(patterns) or {}).items():
-            if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
-                return float(value)
-        return float(self.config.get(default, 8))
+        own = (self.config.get(patterns) or {}).items()
+        matches = (value for pattern, value in own if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module))
+        value = as_number(next(matches, self.config.get(default, 8)))
+        if not (isinstance(value, int | float) and math.isfinite(value)):
+            raise InputError(f"{default} in {self.files[0]} must be a number, not {value!r}.")
+        return value
 
 
 def read_adapter_config(folder: Path) -> tuple[Path, dict[str, Any]]:
@@ -79,7 +81,7 @@ def read_adapter(folder: Path, trust_code: bool) -> Adapter:
 def _refuse_variants(path: Path, config: dict[str, Any]) -> None:
     fix = "Merge it with PEFT's merge_and_unload() if that can, and export the result."
     if str(config.get("peft_type")).upper() != "LORA":
-        raise InputError(f"{path} has the peft_type {config.get('peft_type')}, and seqx merges only LORA.\n{fix}")
+        raise InputError(f"{path} has the peft_type {config.get('peft_type')!r}, and seqx merges only LORA.\n{fix}")
     known = _HONOURED | _SHOWN_BY_TENSORS | _WITHOUT_EFFECT
     others = [key for key, value in config.items() if value and key not in known]
     if str(start := config.get("init_lora_weights") or False).lower() not in _STARTS_THAT_KEEP_THE_BASE:

@@ -158,6 +158,7 @@ _ATTENTION = "layers.#.attention.qkv_proj.weight"
 _EPSILON = {"norm_epsilon": 1e-5}
 _MAMBA2_DEFAULTS = _EPSILON | {"gate_epsilon": 1e-5, "norm_before_gate": False, "dt_limit": NO_LIMIT}
 _ATTENTION_DEFAULTS = {"normalize": False, "causal": True}
+_TRANSFORMERS_KEYS = {"layer_norm_epsilon", "hidden_act", "n_groups", "time_step_limit", "mixer_rms_eps"}
 _HEADS = ("n_heads", "order")
 _MAMBAS = (
     Architecture(MambaLM, ("backbone.layers.#.mixer.x_proj.weight",), _mamba, _EPSILON),
@@ -199,11 +200,16 @@ def build_from_checkpoint(
     shapes = Shapes(tensors, str(checkpoint.path))
     refuse_quantised(tensors, {}, shapes.origin)
     architecture = _recognise(checkpoint, shapes, config and config[0])
-    # transformers ignores keys that it does not know, and published configs have stale ones.
-    if not {"architectures", "transformers_version"} & fields.keys():
-        given = (
-            with_numbers({k: fields[k] for k in (*architecture.defaults, *architecture.unseen) if k in fields}) | given
+    if architecture in _MAMBAS and not config and (theirs := _TRANSFORMERS_KEYS & fields.keys()):
+        raise InputError(
+            f"The config.json of {checkpoint.path} has transformers' key {min(theirs)}, but no model_type.\n"
+            "Give it with --arg model_type=NAME."
         )
+    # transformers ignores keys that it does not know, and published configs have stale ones.
+    if not (config and {"architectures", "transformers_version"} & fields.keys()):
+        unseen = (*architecture.defaults, *architecture.unseen)
+        given = with_numbers({name: fields[name] for name in unseen if name in fields}) | given
+    _require_types(architecture.defaults, given)
     with blaming(f"fit {given or 'a model'} to {checkpoint.path}"):
         found = architecture.read_sizes(shapes, given)
         if config:
@@ -222,6 +228,16 @@ def build_from_checkpoint(
     if assumed and not (config and fields.keys() - {"model_type"}):
         note += f" Assumed, since shapes do not show it: {', '.join(assumed)}. Change with --arg."
     return model, (note,)
+
+
+def _require_types(defaults: Settings, given: Settings) -> None:
+    """No shape would show a wrong value of these, and PyTorch takes any text for true and None for its own epsilon."""
+    for name in defaults.keys() & given.keys():
+        value, kind = given[name], type(defaults[name])
+        if kind is bool and value not in (True, False):
+            raise InputError(f"{name} must be true or false, not {value!r}.")
+        if kind is float and not (isinstance(value, int | float) and 0 <= value < math.inf):
+            raise InputError(f"{name} must be a number of at least 0, not {value!r}.")
 
 
 def _recognise(checkpoint: Checkpoint, shapes: Shapes, named: type[nn.Module] | None) -> Architecture:

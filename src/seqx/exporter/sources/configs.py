@@ -38,8 +38,6 @@ def read_config(folder: Path, options: SourceOptions) -> tuple[Config, SourceOpt
         if kind != config.fields.get("model_type"):
             fields = {k: v for k, v in config.fields.items() if k != "architectures" or not config.names_a_model}
             config = Config(None, fields | {"model_type": kind})
-    if "architectures" in config.fields and not config.names_a_model:
-        raise InputError(f"{config.path} has no model_type. Give it with --arg model_type=NAME.")
     return config, replace(options, arguments=arguments)
 
 
