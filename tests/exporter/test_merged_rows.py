@@ -33,7 +33,13 @@ def heads_joined_on_the_batch(m, x):
     return torch.cat(recur(torch.cat(x.split(2, 2), 0)).unflatten(0, (2, -1)).unbind(0), 2)
 
 
-@pytest.mark.parametrize("function", [batch_outside, batch_inside, batch_between, heads_joined_on_the_batch])
+def part_of_a_join(m, x):
+    return recur(torch.cat([x, x.sin(), x.cos()], 0).tanh()[: 2 * len(x)])[len(x) :]
+
+
+@pytest.mark.parametrize(
+    "function", [batch_outside, batch_inside, batch_between, heads_joined_on_the_batch, part_of_a_join]
+)
 def test_rows_can_be_reordered_and_reset(function, tmp_path):
     model, x, order = Lambda(function), noise(3, 12, 4), [2, 0, 1]
     seqx.export(model, (x,), tmp_path / "m.onnx")
@@ -47,4 +53,14 @@ def test_rows_can_be_reordered_and_reset(function, tmp_path):
 def test_axis_merged_both_ways_has_no_state(tmp_path):
     model = Lambda(lambda m, x: batch_outside(m, x) + batch_inside(m, x))
     manifest = seqx.export(model, (noise(3, 12, 4),), tmp_path / "m.onnx").manifest
+    assert "cannot tell the rows" in manifest.no_stream_reason
+
+
+def reshaped_across_rows(m, x):
+    z = x.mT.reshape(4, len(x), -1).permute(1, 2, 0)
+    return recur(z).permute(2, 0, 1).reshape(len(x), 4, -1).mT
+
+
+def test_axis_that_only_has_the_size_of_the_batch_has_no_state(tmp_path):
+    manifest = seqx.export(Lambda(reshaped_across_rows), (noise(3, 12, 4),), tmp_path / "m.onnx").manifest
     assert "cannot tell the rows" in manifest.no_stream_reason

@@ -30,7 +30,8 @@ def source_axes(node: Node, axis: int) -> list[int | None] | None:
     if op in build.REDUCTIONS:
         return None if axis in node.attrs[0] else [axis]
     if op in build.ALONG_AXIS or op in ("narrow", "concat", "gather_elements"):
-        return None if axis == node.attrs[0] else [axis] * len(args)
+        same_size = args[0].shape[axis] == node.shape[axis]  # indices may cover only the start of their source
+        return [axis] * len(args) if axis != node.attrs[0] and same_size else None
     if op == "matmul":
         return {node.rank - 1: [None, args[1].rank - 1], node.rank - 2: [axis, None]}.get(axis) or [*map(aligned, args)]
     if op == "gather":

@@ -9,6 +9,8 @@ from seqx.exporter.graph.dims import TIME, is_static, tidy
 from seqx.exporter.graph.node import Node
 from seqx.exporter.graph.rewrite import Graph
 
+_HARMLESS = {"div": 1, "remainder": 1, "fmod": 1, "gather": 0, "gather_elements": 0}  # as the second argument
+
 
 def expose_shifts(graph: Graph) -> Graph:
     return graph.rewrite(_expose)
@@ -27,12 +29,16 @@ def _expose(node: Node) -> Node | None:
     padded = _lengthened(short, axis, missing, {})
     if padded is None or head.shape[axis] != missing:
         return None
-    positions = build.iota(TIME)
-    early = build.view(build.apply("lt", positions, missing), [0 if a == axis else None for a in range(node.rank)])
     head = build.unexpanded(head)
     if head.shape[axis] > 1:
-        head = build.gather(head, build.apply("minimum", positions, missing - 1), axis)
-    return build.expand(build.apply("where", early, head, padded), node.shape)
+        head = build.gather(head, build.apply("minimum", build.iota(TIME), missing - 1), axis)
+    return build.expand(_at_first(head, padded, axis, missing), node.shape)
+
+
+def _at_first(value: Node | int, x: Node, axis: int, count: int) -> Node:
+    """`x` with the value in its first steps."""
+    early = build.apply("lt", build.iota(TIME), count)
+    return build.apply("where", build.view(early, [0 if a == axis else None for a in range(x.rank)]), value, x)
 
 
 def _before_trimming(x: Node, axis: int) -> Node | None:
@@ -53,5 +59,13 @@ def _lengthened(x: Node, axis: int, missing: int, done: dict[Node, Node | None])
             done[x] = build.narrow(build.pad(x.args[0], axis, lacking, 0), axis, start, start + TIME)
         elif x.args and (sources := source_axes(x, axis)):
             args = [a if s is None else _lengthened(a, s, missing, done) for a, s in zip(x.args, sources, strict=True)]
-            done[x] = narrow_arguments(x, axis, args, TIME) if all(args) else None  # type: ignore[arg-type]
+            if None not in args:
+                done[x] = narrow_arguments(x, axis, _harmless(x, list(filter(None, args)), sources, missing), TIME)
     return done[x]
+
+
+def _harmless(node: Node, args: list[Node], sources: list[int | None], missing: int) -> list[Node]:
+    """An arbitrary integer divisor or index could stop the run, although its result is dropped."""
+    if node.op not in _HARMLESS or args[1].dtype.is_floating_point or (axis := sources[1]) is None:
+        return args
+    return [args[0], _at_first(_HARMLESS[node.op], args[1], axis, missing)]

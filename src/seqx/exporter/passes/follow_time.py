@@ -56,7 +56,7 @@ def takes_first_step(node: Node) -> bool:
 def _flow(node: Node, flows: dict[Node, Flow]) -> Flow | None:
     op, given = node.op, [flows.get(arg) for arg in node.args]
     axes = axes_with(node.shape, TIME)
-    if op == "size" and mentions(node.attrs[0], TIME):
+    if _reads_length(node):
         raise NotStreamable(node, "uses the length of the whole sequence")
     if len(axes) > 1:
         raise NotStreamable(node, "relates every step to every other")
@@ -91,6 +91,13 @@ def _flow(node: Node, flows: dict[Node, Flow]) -> Flow | None:
     return Flow(axes[0], moving[0][0].length, moving[0][0].inner)
 
 
+def _reads_length(node: Node) -> bool:
+    """Whether it takes the length as a number, or as a place on an axis other than time."""
+    if node.op == "narrow" and not mentions(node.args[0].shape[node.attrs[0]], TIME):
+        return mentions(node.attrs[1], TIME)
+    return node.op == "size" and mentions(node.attrs[0], TIME)
+
+
 def _covers_chunk(length: Dim) -> bool:
     history = tidy(length - TIME)
     return is_static(history) and history >= 0
@@ -108,7 +115,7 @@ def _recurrent_flow(node: Node, given: list[Flow | None]) -> Flow | None:
         body, count = node.attrs
         if is_static(count) and not any(given):
             return None
-        if count != TIME or any(axes_with(inner.shape, TIME) for inner in walk(body.results)):
+        if count != TIME or any(axes_with(inner.shape, TIME) or _reads_length(inner) for inner in walk(body.results)):
             raise NotStreamable(node, "does not take one step for each step of the input")
         expected = [Flow(0) if parameter in body.items else None for parameter in body.parameters]
     else:

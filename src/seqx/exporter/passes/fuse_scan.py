@@ -109,7 +109,9 @@ def _match_readout(node: Node) -> dict[Node, Node]:
     readout = [build.undo_view(factor, axes, source.rank) for factor in factors if factor is not states[0]]
     with coming_from(loop.origin):
         results = _fuse(loop, state_axis, _product(readout, source.rank))
-    return {node: build.view(results[0], axes), recurrent.result(loop, 1): results[1]} if results else {}
+    if results is None:
+        return {}
+    return {node: build.expand(build.view(results[0], axes), node.shape), recurrent.result(loop, 1): results[1]}
 
 
 def _fuse(loop: Node, n: int, C: Node) -> tuple[Node, Node] | None:
@@ -170,7 +172,8 @@ def _in_groups(parts: list[Node], sizes: tuple[object, ...]) -> list[Node]:
 
     def unrepeated(part: Node) -> Node:
         spread = part.args[0] if part.op == "reshape" else part
-        if spread.op != "expand" or spread.rank != 5 or (*spread.shape[:2], spread.shape[4]) != sizes:
+        only_heads_merge = all((*x.shape[:2], x.shape[-1]) == sizes for x in (part, spread) if x.rank)
+        if spread.op != "expand" or spread.rank != 5 or not only_heads_merge:
             return part
         return build.squeeze(spread.args[0], 3) if spread.args[0].shape[3] == 1 else part
 

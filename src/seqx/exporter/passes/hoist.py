@@ -15,6 +15,7 @@ from seqx.exporter.graph.dims import BATCH, TIME, axes_with, bind, product
 from seqx.exporter.graph.loops import close_scan, open_scan
 from seqx.exporter.graph.node import Body, Node, dependents, walk
 from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.passes.linear_steps import LinearStep, Obstacle, linear_step
 
 _ALWAYS_NARROW = 4096  # elements in one step of one row
 
@@ -52,7 +53,7 @@ class _Hoister:
 
     def results(self) -> list[Node]:
         groups = self._groups()
-        hopeful = not self.stays_whole and all(self._coefficients(group) for group in groups)
+        hopeful = not self.stays_whole and all(self._linear(group) for group in groups)
         if self.stuck or (self.wide and not hopeful):
             finals, outputs = self._scan(list(self.initial), self.outputs)
             return finals + outputs
@@ -82,10 +83,14 @@ class _Hoister:
         if carry not in cone:
             values = self._sequence(self.nexts[carry])
             last = build.select(values, 0, self.count - 1)
-        elif coefficients := self._coefficients(group):
-            a, b = (self._sequence(build.to_rank(part, carry.rank)) for part in coefficients)
+        elif step := self._linear(group):
+            a, b = (self._sequence(build.to_rank(part, carry.rank)) for part in (step.a, step.b))
             node = recurrent.recurrence(a, b, self.initial[carry], self.body if self.wide else None)
             values, last = recurrent.results(node)
+            if step.reads_carry_twice:
+                # `h + k * (x - h)` turns an infinity into NaN, so the step as written is applied to each earlier state.
+                self._follows(carry, values)
+                return [build.select(self._sequence(self.nexts[carry]), 0, self.count - 1)]
             self.over_time[self.nexts[carry]] = values
         else:
             inside = dependents(cone, group)
@@ -94,9 +99,12 @@ class _Hoister:
             finals, outputs = self._scan(group, needed)
             self.over_time.update(zip(needed, outputs, strict=True))
             return finals
+        self._follows(carry, values)
+        return [last]
+
+    def _follows(self, carry: Node, values: Node) -> None:
         earlier = build.narrow(values, 0, 0, self.count - 1)
         self.over_time[carry] = build.concat([build.unsqueeze(self.initial[carry], 0), earlier], 0)
-        return [last]
 
     def _scan(self, group: list[Node], outputs: list[Node]) -> tuple[list[Node], list[Node]]:
         roots = [*(self.nexts[carry] for carry in group), *outputs]
@@ -116,41 +124,12 @@ class _Hoister:
             return self.body.why_unfused or "an operation in it cannot run over all steps at once"
         if len(group) > 1:
             return f"it carries {len(group)} states together"
-        culprit = _affine(self.nexts[group[0]], group[0])
-        if isinstance(culprit, Node):
-            return (
-                f"`{culprit.origin.call or culprit.op}` at {culprit.origin.line} is not an element-wise linear update"
-            )
+        if isinstance(found := linear_step(self.nexts[group[0]], group[0]), Obstacle):
+            return str(found)
         return "its state is linear, but no fused op fits; ONNX files have one for h = exp(dt A) h + dt x B, y = h . C"
 
-    def _coefficients(self, group: list[Node]) -> tuple[Node, Node] | None:
+    def _linear(self, group: list[Node]) -> LinearStep | None:
         carry = group[0]
         fits = carry.dtype is torch.float32 and carry.shape.count(BATCH) == 1 and not axes_with(carry.shape, TIME)
-        found = _affine(self.nexts[carry], carry) if len(group) == 1 and fits else None
-        return found if isinstance(found, tuple) else None
-
-
-def _affine(value: Node, carry: Node) -> tuple[Node, Node] | Node:
-    """The a and b of `value = a * carry + b`, or the node that rules them out."""
-    nodes = walk([value])
-    zero, one = (build.scalar(number, carry.dtype) for number in (0, 1))
-    forms = {carry: (one, zero)}
-    inside = dependents(nodes, [carry])
-    for node in nodes:
-        if node is carry or node not in inside:
-            continue
-        flags = [arg in inside for arg in node.args]
-        parts = [forms.get(arg, (zero, arg)) for arg in node.args]
-        if node.op in ("add", "sub", "neg"):
-            a, b = (build.apply(node.op, *terms) for terms in zip(*parts, strict=True))
-        elif node.op == "where" and not flags[0]:
-            a, b = (build.apply("where", node.args[0], *terms) for terms in zip(*parts[1:], strict=True))
-        elif (node.op == "mul" and not all(flags)) or (node.op == "div" and not flags[1]):
-            factor = node.args[flags.index(False)]
-            a, b = (
-                t if build.fill_value(t) == 0 else build.apply(node.op, t, factor) for t in parts[flags.index(True)]
-            )
-        else:
-            return node
-        forms[node] = a, b
-    return forms.get(value, (zero, value))
+        found = linear_step(self.nexts[carry], carry) if len(group) == 1 and fits else None
+        return found if isinstance(found, LinearStep) else None

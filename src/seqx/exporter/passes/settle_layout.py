@@ -39,7 +39,8 @@ def _sink_view(node: Node) -> Node | None:
         return None
     axes, source = lead.attrs[0], lead.args[0]
     if op == "layer_norm" or (op == "matmul" and args[1].rank == 2):
-        return build.view(rebuild(node, [source, *args[1:]]), axes) if axes[-1] == source.rank - 1 else None
+        fits = axes[-1] == source.rank - 1 and source.rank > (op == "matmul")
+        return build.view(rebuild(node, [source, *args[1:]]), axes) if fits else None
     if op in build.REDUCTIONS:
         moved = tuple(axes[axis] for axis in node.attrs[0])
         return None if None in moved else build.view(rebuild(node, [source], moved), axes)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from seqx.exporter.graph import build
+from seqx.exporter.graph.dims import is_static
 from seqx.exporter.graph.node import coming_from, count_uses
 from seqx.exporter.graph.rewrite import Graph
 
@@ -12,7 +13,7 @@ _WIDE = 128  # below this many columns, one more product costs more than the cop
 def split_projections(graph: Graph) -> Graph:
     uses, slices = count_uses(graph.roots), defaultdict(list)
     for node in graph.nodes():
-        if node.op == "narrow" and node.attrs[0] == node.rank - 1 and not node.is_constant:
+        if node.op == "narrow" and node.attrs[0] == node.rank - 1 and is_static(*node.attrs) and not node.is_constant:
             slices[node.args[0]].append(node)
     found = {}
     for whole, parts in slices.items():

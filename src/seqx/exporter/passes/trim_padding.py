@@ -27,9 +27,11 @@ def _shortened(x: Node, axis: int, stop: Dim, done: dict[tuple[Node, int], Node]
         if _runs_along(x, axis):
             strides, ((before, after),) = x.attrs[:2]
             source, excess = x.args[0], tidy(x.shape[axis] - stop)
-            if excess > after:
-                source = _shortened(source, axis, source.shape[axis] - excess + after, {})
+            needed = tidy(source.shape[axis] - excess + after)
+            if excess > after and at_most(0, needed):  # or else the shortest sequence has too few steps to drop
+                source = _shortened(source, axis, needed, {})
             result = rebuild(x, [source, *x.args[1:]], strides, ((before, max(after - excess, 0)),))
+            result = build.narrow(result, axis, 0, stop)
         elif x.args and (sources := source_axes(x, axis)):
             args = [a if s is None else _shortened(a, s, stop, done) for a, s in zip(x.args, sources, strict=True)]
             result = narrow_arguments(x, axis, args, stop)

@@ -1,0 +1,66 @@
+"""Writes a loop's step as `a * h + b`, where that computes what the step does."""
+
+from dataclasses import dataclass
+
+import torch
+
+from seqx.exporter.graph import build
+from seqx.exporter.graph.node import Node, dependents, walk
+from seqx.exporter.graph.rewrite import rebuild
+from seqx.exporter.graph.torch_source import evaluate
+
+_MOST_DRIFT = 3e-5  # as a share of the state
+
+
+@dataclass(frozen=True)
+class LinearStep:
+    a: Node
+    b: Node
+    reads_carry_twice: bool
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    node: Node
+    what: str
+
+    def __str__(self) -> str:
+        return f"`{self.node.origin.call or self.node.op}` at {self.node.origin.line} {self.what}"
+
+
+def linear_step(value: Node, carry: Node) -> LinearStep | Obstacle:
+    nodes = walk([value])
+    zero, one = (build.scalar(number, carry.dtype) for number in (0, 1))
+    forms, twice = {carry: (one, zero)}, False
+    inside, written = dependents(nodes, [carry]), set(nodes)
+    for node in nodes:
+        if node is carry or node not in inside:
+            continue
+        flags = [arg in inside for arg in node.args]
+        parts = [forms.get(arg, (zero, arg)) for arg in node.args]
+        if node.op in ("add", "sub", "neg"):
+            a, b = (build.apply(node.op, *terms) for terms in zip(*parts, strict=True))
+            twice |= flags == [True, True]
+        elif node.op == "where" and not flags[0]:
+            if not all(flags[1:]):
+                return Obstacle(node, "resets the state, and a product with 0 would not clear a NaN or an infinity")
+            a, b = (build.apply("where", node.args[0], *terms) for terms in zip(*parts[1:], strict=True))
+        elif (node.op == "mul" and not all(flags)) or (node.op == "div" and not flags[1]):
+            factor = node.args[flags.index(False)]
+            a, b = parts[flags.index(True)]
+            a, b = build.apply(node.op, a, factor), b if build.fill_value(b) == 0 else build.apply(node.op, b, factor)
+        else:
+            return Obstacle(node, "is not an element-wise linear update")
+        if _drifts(a, written):
+            return Obstacle(node, "makes a decay so close to 1 that rounding it would shift the state")
+        forms[node] = a, b
+    return LinearStep(*forms.get(value, (zero, value)), twice)
+
+
+def _drifts(decay: Node, written: set[Node]) -> bool:
+    """A constant decay is rounded the same way in each step, and the state sums those errors over 1 / (1 - decay)."""
+    decay = build.unviewed(build.unexpanded(decay))[0]
+    if not decay.is_constant or decay in written or decay.op not in ("add", "sub", "mul", "div"):
+        return False
+    exact = evaluate(rebuild(decay, [build.constant(evaluate(arg).to(torch.float64)) for arg in decay.args]))
+    return bool(((evaluate(decay) - exact).abs() > _MOST_DRIFT * (1 - exact.abs()).abs()).any())
