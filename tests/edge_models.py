@@ -2,14 +2,17 @@
 
 import functools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+import onnx
 import torch
 
 import seqx
 from seqx.deploy.packaging import package
 from seqx.models import GeometricLM, Mamba2LM, MambaLM, SelectiveLM
 from seqx.models.characters import Corpus
+from seqx.runtime.model_file import read_manifest
 
 CORPUS = Corpus("".join(map(chr, range(32, 127))) + "\né€🙂ß")
 PROMPT = "<b>é</b> 🙂"
@@ -45,8 +48,11 @@ class ShiftLM(torch.nn.Module):
         self.start = torch.nn.Parameter(3 * torch.randn(16))
         self.mix, self.head = torch.nn.Linear(16, 16), torch.nn.Linear(16, 100)
 
+    def embedded(self, ids):
+        return self.embed(ids)
+
     def forward(self, ids):
-        x = self.embed(ids)
+        x = self.embedded(ids)
         x = x + 2 * torch.nn.functional.pad(x, (0, 0, 2, -2))
         h, steps = self.start.expand(x.shape[0], 16), []
         for t in range(x.shape[1]):
@@ -66,6 +72,17 @@ class NetworksLM(torch.nn.Module):
     def forward(self, ids):
         x = self.embed(ids)
         return self.head(x + 4 * self.gru(4 * self.lstm(x)[0])[0] + torch.sin(x.cumsum(1) / 8))
+
+
+class LimitedLM(ShiftLM):
+    """It has 40 positions and takes 4 rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.places, self.rows = torch.nn.Parameter(torch.randn(40, 16)), torch.nn.Parameter(torch.randn(4, 1, 16))
+
+    def embedded(self, ids):
+        return self.embed(ids) + self.places[: ids.shape[1]] + self.rows[: ids.shape[0]]
 
 
 class Centre(torch.nn.Module):
@@ -93,6 +110,7 @@ _RECIPES = {
     "networks": (NetworksLM, _IDS, {}),
     "networks-inline": (NetworksLM, _IDS, {"inline": True}),
     "shift": (ShiftLM, _IDS, {}),
+    "limited": (LimitedLM, _IDS, {}),
     "signal": (Signal, (torch.zeros(8, 2, 6), torch.zeros(2, 6)), _SIGNAL),
     "centre": (Centre, (torch.zeros(2, 8, 3),), {"synthetic": True}),
 }
@@ -122,6 +140,34 @@ def exported(name):
     if name == "ssm":
         path.with_suffix(".tokenizer.json").write_text(CORPUS.tokenizer_json(), encoding="utf-8")
     return path
+
+
+def repackaged(name, target, folder, edit=lambda graph: None, **changes):
+    """A package of the model, with its manifest or graph changed."""
+    model, manifest = onnx.load(exported(name)), read_manifest(exported(name))
+    edit(model.graph)
+    onnx.helper.set_model_props(model, {"seqx": replace(manifest, **changes).to_json()})
+    onnx.save(model, folder / "changed.onnx")
+    package(folder / "changed.onnx", target, folder / "changed")
+    return folder / "changed"
+
+
+def with_end_token(target, folder):
+    """A package whose greedy tokens reach its second end token, and the tokens before that one."""
+    tokens = greedy("shift")
+    end = next(token for token in tokens[5:] if token not in (1, 2, 3, *tokens[:5]))
+    unused = min(set(range(4, 100)) - set(tokens))
+    return repackaged("shift", target, folder, end_tokens=(unused, end)), tokens[: tokens.index(end)]
+
+
+def slightly_wrong(target, folder):
+    """A package whose outputs are 0.3% off, which its file's tolerance allows."""
+
+    def scale_head(graph):
+        head = next(tensor for tensor in graph.initializer if tensor.name == "head.weight")
+        head.raw_data = (1.003 * onnx.numpy_helper.to_array(head)).tobytes()
+
+    return repackaged("shift", target, folder, scale_head, tolerance=0.01)
 
 
 @functools.cache

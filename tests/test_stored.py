@@ -1,8 +1,11 @@
 """Files that earlier releases wrote must keep working. They are never written again.
 
-The model in each folder has a Mamba, a Mamba-2 and an attention layer, and `continuation.npz` holds PyTorch's logits
-for the tokens that follow those in `stream.npz`. The TorchScript file lacks only its debug records, which hold paths.
-Files with other names hold the ops that this model lacks.
+In each folder, `continuation.npz` holds PyTorch's logits for the tokens that follow those in `stream.npz`.
+
+- format1: the model has a Mamba, a Mamba-2 and an attention layer, and files with other names hold the ops that it
+  lacks. The TorchScript file lacks only its debug records, which hold paths.
+- format1-unguarded: a maximum length that only the manifest holds, so there is no position, and no hash of the weights.
+- format1-guarded: a limit in the graph, a hash, end tokens, and a stream of rows chosen from among longer ones.
 """
 
 from pathlib import Path
@@ -28,3 +31,10 @@ def test_saved_stream_goes_on(folder):
     with np.load(folder / "continuation.npz") as continuation:
         stream = seqx.Session(folder / "model.onnx").resume(folder / "stream.npz")
         assert_close(stream.feed(continuation["tokens"]), continuation["logits"])
+
+
+def test_a_limit_that_only_the_manifest_holds_is_still_enforced():
+    folder = Path(__file__).with_name("stored") / "format1-unguarded"
+    stream = seqx.Session(folder / "model.onnx").resume(folder / "stream.npz")
+    with pytest.raises(seqx.InputError, match="at most 30 steps"):
+        stream.feed(np.zeros((stream.batch, 26), np.int64))

@@ -11,13 +11,13 @@ from pathlib import Path
 import edge_tools as tools
 import onnxruntime
 import pytest
-from edge_models import PROMPT, greedy, greedy_text, packaged
+from edge_models import PROMPT, greedy, greedy_text, packaged, slightly_wrong, with_end_token
 from edge_tools import run
 
 pytestmark = pytest.mark.edge
 
 FUSED = ["ssm", "mamba2", "attention", "networks", "ssm-int8", "ssm-int4", "mamba-int4"]
-PLAIN = ["attention-step", "shift", "signal", "centre"]
+PLAIN = ["attention-step", "shift", "signal", "centre", "limited"]
 GENERATORS = ["ssm", "mamba2", "attention", "attention-step", "shift"]
 # Checks the file of each folder, and prints the instruction set and what ran.
 CHECK = """
@@ -28,6 +28,17 @@ assert all(report.passed and "kernels" in {row.runner for row in report.rows} fo
 level = ctypes.CDLL(str(kernel_library())).seqx_instruction_set
 level.restype = ctypes.c_char_p
 print(json.dumps([onnxruntime.__version__, level().decode(), seqx.__file__]))
+"""
+BREAK_LIMITS = """
+import sys, numpy as np, onnxruntime
+stock = onnxruntime.InferenceSession(sys.argv[1])
+ids, *states = stock.get_inputs()
+for batch, length, token in (1, 41, 0), (5, 1, 0), (1, 1, -1):
+    past = {s.name: np.zeros([batch, *s.shape[1:]], "i8" if "int" in s.type else "f4") for s in states}
+    try:
+        stock.run(None, {ids.name: np.full((batch, length), token), **past})
+    except Exception as error:
+        print(error)
 """
 
 
@@ -41,7 +52,10 @@ def install(folder, *arguments):
 
 
 def built(name, target, tmp_path, *variables):
-    folder = shutil.copytree(packaged(name, target), tmp_path / name)
+    return made(shutil.copytree(packaged(name, target), tmp_path / name), *variables)
+
+
+def made(folder, *variables):
     flags = "CFLAGS=-std=c99 -O1 -Wall -Wextra -Werror"
     run("make", f"ONNXRUNTIME={tools.onnxruntime_cpp()}", flags, *variables, cwd=folder)
     return folder
@@ -112,6 +126,24 @@ def test_the_c_example_streams_like_pytorch_and_frees_what_it_takes(name, tmp_pa
     assert printed.startswith("PASS") and ("with kernels" in printed) == (name in FUSED)
     if name in GENERATORS:
         assert generated(folder) == greedy(name)
+
+
+def test_the_c_example_and_the_wheel_stop_at_an_end_token(tmp_path):
+    folder, want = with_end_token("linux-x86_64", tmp_path)
+    assert generated(made(folder)) == want
+    python, environment = tools.oldest() / "bin/python", install(tmp_path / "lib", "--no-deps", *folder.glob("*.whl"))
+    printed = run(python, "-m", "seqx", "generate", folder / "model.onnx", "--ids", "1,2,3", env=environment)
+    assert json.loads(f"[{printed}]") == [1, 2, 3, *want]
+
+
+def test_the_c_check_honours_the_files_tolerance(tmp_path):
+    assert run("./check", cwd=made(slightly_wrong("linux-x86_64", tmp_path))).startswith("PASS")
+
+
+def test_the_oldest_onnx_runtime_keeps_the_guards():
+    printed = run(tools.oldest() / "bin/python", "-c", BREAK_LIMITS, packaged("limited", "linux-x86_64") / "model.onnx")
+    long, wide, negative = printed.splitlines()
+    assert "at most 40 steps" in long and "batch of at most 4" in wide and "out of data bounds" in negative
 
 
 def test_the_c_example_reports_bad_input_and_a_lost_state(tmp_path):

@@ -8,7 +8,7 @@ import edge_tools as tools
 import numpy as np
 import pytest
 import torch
-from edge_models import PROMPT, exported, greedy, greedy_text, original, packaged
+from edge_models import PROMPT, exported, greedy, greedy_text, original, packaged, with_end_token
 from edge_tools import run
 from exporting import assert_close
 
@@ -45,9 +45,14 @@ def genai_ids(folder):
     return [int(word) for word in printed.split()[3:]]
 
 
-@pytest.mark.parametrize("name", ["ssm", "mamba2", "attention", "networks", "shift"])
+@pytest.mark.parametrize("name", ["ssm", "mamba2", "attention", "networks", "shift", "limited"])
 def test_genai_gives_pytorchs_greedy_tokens(name):
     assert genai_ids(packaged(name, "genai")) == greedy(name)
+
+
+def test_genai_stops_at_an_end_token(tmp_path):
+    folder, want = with_end_token("genai", tmp_path)
+    assert genai_ids(folder) == want
 
 
 def test_genai_continues_text():

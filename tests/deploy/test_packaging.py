@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import shutil
+import struct
 import subprocess
 import sys
 import zipfile
@@ -12,7 +13,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from edge_models import AWKWARD, CORPUS, exported, original, packaged
+from edge_models import AWKWARD, CORPUS, exported, original, packaged, slightly_wrong
 from exporting import assert_close, op_types
 
 import seqx
@@ -90,6 +91,41 @@ def test_the_genai_graph_is_right_with_one_buffer_for_past_and_present():
     logits = np.concatenate(pieces, 1)
     assert_close(logits[..., :-1], original("shift")(ids))
     assert (logits[..., -1] == -np.inf).all()
+
+
+@pytest.mark.parametrize("target", ["linux-x86_64", "web", "mobile"])
+def test_a_readme_speaks_of_streams_only_if_the_model_has_them(target):
+    whole, streaming = ((packaged(name, target) / "README.md").read_text() for name in ("centre", "ssm"))
+    assert "stream" in streaming and "stream" not in whole.lower() and "past." not in whole
+
+
+def test_the_cases_allow_what_the_files_tolerance_does(tmp_path):
+    def first_allowance(folder):
+        data = (folder / "cases.bin").read_bytes()
+        batch, _, length = struct.unpack_from("<3I", data, 8)
+        return struct.unpack_from("<f", data, 20 + 8 * batch * length + 12)[0]
+
+    loose, default = slightly_wrong("web", tmp_path), packaged("shift", "web")
+    assert first_allowance(loose) == pytest.approx(100 * first_allowance(default)) and first_allowance(default) > 0
+
+
+@pytest.mark.parametrize(("target", "file"), [("mobile", "model.ort"), ("genai", "model.onnx")])
+def test_a_rewritten_graph_keeps_its_guards(target, file):
+    stock = onnxruntime.InferenceSession(packaged("limited", target) / file, providers=["CPUExecutionProvider"])
+    ids, *states = stock.get_inputs()
+    types = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
+    past = {s.name: np.zeros([1 if size == "batch" else size for size in s.shape], types[s.type]) for s in states}
+    past = dict(zip(past, stock.run(None, {ids.name: np.ones((1, 40), np.int64), **past})[1:], strict=True))
+    with pytest.raises(Exception, match="at most 40 steps"):
+        stock.run(None, {ids.name: np.ones((1, 1), np.int64), **past})
+    with pytest.raises(Exception, match="out of data bounds"):
+        stock.run(None, {ids.name: np.array([[-1]]), **{name: 0 * value for name, value in past.items()}})
+
+
+@pytest.mark.parametrize("name", ["M.ONNX", "m.json"])
+def test_a_files_suffix_does_not_matter(name, tmp_path):
+    package(shutil.copy(exported("shift"), tmp_path / name), "genai", tmp_path / "out")
+    assert (tmp_path / "out/model.onnx").read_bytes() == (packaged("shift", "genai") / "model.onnx").read_bytes()
 
 
 def test_a_name_stays_text_in_the_c_header():

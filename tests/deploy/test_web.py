@@ -8,7 +8,17 @@ import pytest
 import tokenizers
 import torch
 from edge_browser import on_page, with_model
-from edge_models import AWKWARD, PROMPT, exported, greedy, greedy_text, original, packaged
+from edge_models import (
+    AWKWARD,
+    PROMPT,
+    exported,
+    greedy,
+    greedy_text,
+    original,
+    packaged,
+    slightly_wrong,
+    with_end_token,
+)
 from exporting import assert_close
 
 from seqx.deploy.packaging import package
@@ -29,7 +39,7 @@ def continued(folder, prompt, count=24):
     return on_page(folder, script)
 
 
-@pytest.mark.parametrize("name", ["mamba2", "attention", "attention-step", "networks", "shift"])
+@pytest.mark.parametrize("name", ["mamba2", "attention", "attention-step", "networks", "shift", "limited"])
 def test_the_page_checks_and_continues_ids_like_pytorch(name):
     status, given, made, checked = continued(packaged(name, "web"), "1, 2 3")
     assert status.startswith("24 tokens") and checked.startswith("PASS")
@@ -60,6 +70,23 @@ def test_other_models_pass_their_cases_and_names_stay_text(name):
     status, about, images = on_page(packaged(name, "web"), script)
     assert status.startswith("PASS") and not images
     assert (AWKWARD in about) == (name == "signal")
+
+
+def test_the_page_stops_at_an_end_token(tmp_path):
+    folder, want = with_end_token("web", tmp_path)
+    _, given, made, _ = continued(folder, "1 2 3")
+    assert json.loads(f"[{given}{made}]") == [1, 2, 3, *want]
+
+
+def test_the_page_honours_the_files_tolerance(tmp_path):
+    assert on_page(slightly_wrong("web", tmp_path), 'return press("#check");').startswith("PASS")
+
+
+def test_the_readme_of_a_model_with_no_state_works():
+    folder = packaged("centre", "web")
+    example = (folder / "README.md").read_text().split('"./");\n')[1].partition("```")[0]
+    script = f"const sequence = [1, 2, 3, 3, 6, 9]; {example} return Array.from(outputs.output.data);"
+    assert with_model(folder, script) == [-1, -2, -3, 1, 2, 3]
 
 
 def test_the_page_fails_a_model_that_forgets(tmp_path):

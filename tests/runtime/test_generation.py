@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import tokenizers
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
 from seqx import InputError, SeqxError, Session
+from seqx.cli import execute
 from seqx.runtime.generation import GenerationSession, generate, generate_ids
 from seqx.runtime.graph_edits import CAN_REFER_TO_FILES
 from seqx.runtime.sampling import Sampler
@@ -77,6 +80,19 @@ def test_text_stops_at_the_usual_end_token(session, tmp_path):
     renamed.write_text(tokenizer_path(session.path).read_text().replace("<end>", "<|endoftext|>"))
     text = "".join(generate(session, "abc", tokenizer=renamed, **options))
     assert len(text) == list(generate_ids(session, "abc", **options)).index(9)
+
+
+def test_a_files_own_end_tokens_stop_every_driver_but_not_in_the_prompt(session, tmp_path, capsys):
+    prompt = [1, 0, 3, 6, 4]
+    ids = greedy(prompt, 60, vocabulary=10)
+    end = list(dict.fromkeys(ids))[2]
+    path = toy.language_model(tmp_path / "m.onnx", end_tokens=(99, end))
+    shutil.copy(tokenizer_path(session.path), tokenizer_path(path))
+    want = "".join(LETTERS[token : token + 1] for token in ids[: ids.index(end)])
+    assert "".join(generate(Session(path), "badge")) == want
+    assert execute(["generate", str(path), "--prompt", "badge"]) == 0 and capsys.readouterr().out == f"badge{want}\n"
+    ids = greedy([end], 200)
+    assert list(generate_ids(Session(path), [end])) == ids[: ids.index(end)]
 
 
 def test_seed_repeats_a_sample(session):

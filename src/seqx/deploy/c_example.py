@@ -17,10 +17,11 @@ def write_c_example(model: Model, folder: Path, file: str, kernels: str | None) 
     """Returns the sections of the README that describe it."""
     copy_templates(folder, "c/stream.h", "c/stream.c", "c/check.c", "c/Makefile")
     (folder / "model.h").write_bytes(_header(model, file, kernels).encode("ascii"))
+    sections = ["c", f"c-{model.usage}"]
     if model.logits is None:
-        return ["c"]
+        return sections
     copy_templates(folder, "c/generate.c")
-    return ["c", "c-generate"]
+    return [*sections, "c-generate"]
 
 
 def _header(model: Model, file: str, kernels: str | None) -> str:
@@ -34,7 +35,9 @@ def _header(model: Model, file: str, kernels: str | None) -> str:
         "max_batch": manifest.max_batch or 0,
         "min_length": manifest.min_length,
         "max_length": manifest.max_length or 0,
-        "inputs": _table(_tensor(spec, spec.name, vocabulary=spec.vocabulary or 0) for spec in manifest.inputs),
+        "end_token_count": len(manifest.end_tokens),
+        "end_tokens": _array("int64_t", manifest.end_tokens),
+        "inputs": _table(map(_input, manifest.inputs)),
         "outputs": _table(_tensor(spec, spec.name) for spec in manifest.outputs),
         "states": _table(map(_state, manifest.states)),
     }
@@ -52,6 +55,11 @@ def _header(model: Model, file: str, kernels: str | None) -> str:
         "};",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _input(spec: Input) -> str:
+    least, greatest = map(float, spec.bounds or (0, 0))
+    return _tensor(spec, spec.name, vocabulary=spec.vocabulary or 0, least_id=least, greatest_id=greatest)
 
 
 def _state(state: State) -> str:

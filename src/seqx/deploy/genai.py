@@ -32,10 +32,10 @@ def write(model: Model, folder: Path) -> list[str]:
         notes.append(f"{library.name} is this machine's. The README says how to run on another kind.")
     if model.weight_files:  # refuses those that are missing
         notes.append("Keep the .data file beside the model.")
-    graph = ir.load(model.file.path)
+    graph = ir.load(model.file.path, format="protobuf")
     adapt(graph, manifest, logits, context)
     save_onnx(graph, folder / MODEL_NAME)
-    config = _config(int(logits.shape[-1]), context, library)
+    config = _config(int(logits.shape[-1]), manifest.end_tokens, context, library)
     (folder / "genai_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     model.copy_tokenizer(folder / "tokenizer.json")
     copy_templates(folder, "genai/example.py")
@@ -55,7 +55,7 @@ def _logits(model: Model) -> Output:
     return logits
 
 
-def _config(vocabulary: int, context: int, library: Path | None) -> dict[str, Any]:
+def _config(vocabulary: int, end_tokens: tuple[int, ...], context: int, library: Path | None) -> dict[str, Any]:
     options: dict[str, Any] = {"provider_options": []} | ({"custom_ops_library": library.name} if library else {})
     decoder = {
         "filename": MODEL_NAME,
@@ -72,7 +72,7 @@ def _config(vocabulary: int, context: int, library: Path | None) -> dict[str, An
         },
     }
     # The id after the model's own is the one that is never chosen.
-    tokens = {"vocab_size": vocabulary + 1, "eos_token_id": vocabulary, "pad_token_id": vocabulary}
+    tokens = {"vocab_size": vocabulary + 1, "eos_token_id": end_tokens or vocabulary, "pad_token_id": vocabulary}
     return {
         "model": {"type": "decoder", "context_length": context, **tokens, "decoder": decoder},
         "search": {"max_length": min(context, _DEFAULT_LENGTH), "do_sample": False},

@@ -7,8 +7,8 @@ whether the sequence has begun, for states that do not start at zero.
 The batch is fixed at 1. The runtime would pad a batch's prompts, and the padding would enter the state; and its beam
 search does not reorder such a state. Both are then refused, where they would be wrong.
 
-The runtime demands a token that ends a text, and a file does not say which does. So the logits gain one that is never
-chosen.
+The runtime demands a token that pads and one that ends a text, and a file need not have either. So the logits gain one
+that is never chosen.
 """
 
 import math

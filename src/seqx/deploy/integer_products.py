@@ -25,7 +25,7 @@ def with_integer_products(model: Model, path: Path) -> Model:
     """The same model, rewritten into `path`; or as it was, if it has no such product or would then miss its budget."""
     if not model.manifest.quantization or model.weight_files:
         return model
-    graph = ir.load(model.file.path)
+    graph = ir.load(model.file.path, format="protobuf")
     ops.inline_definitions(graph)
     products = [(node, weights) for node in graph.graph.all_nodes() if (weights := _quantized_weights(node))]
     if not products:

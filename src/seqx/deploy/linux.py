@@ -23,5 +23,7 @@ def write(platform: str, model: Model, folder: Path) -> list[str]:
     shutil.copyfile(library, folder / library.name)
     write_runtime_wheel(platform, library, folder)
     sections = write_c_example(model, folder, MODEL_NAME, library.name if model.file.fused else None)
-    write_readme(folder, "linux", *(["linux-generate"] if model.logits is not None else []), *sections)
+    write_readme(
+        folder, "linux", f"linux-{model.usage}", *(["linux-generate"] if model.logits is not None else []), *sections
+    )
     return [] if model.file.fused else ["The model has standard ops only, so it makes no use of the kernels."]

@@ -20,7 +20,7 @@ def write(model: Model, folder: Path) -> list[str]:
     _convert(model.file.path, folder / _ORT_NAME)
     _list_operators(folder / _ORT_NAME, folder / _OPERATORS_NAME)
     model.copy_tokenizer(folder / TOKENIZER_NAME)
-    write_readme(folder, "mobile", *write_c_example(model, folder, _ORT_NAME, None))
+    write_readme(folder, "mobile", f"mobile-{model.usage}", *write_c_example(model, folder, _ORT_NAME, None))
     notes = [f"ONNX Runtime {ort.__version__} wrote {_ORT_NAME}. Build the app with that release or a later one."]
     if model.manifest.quantization:
         notes.append(f"{_ORT_NAME} holds the quantised weights unpacked, so it is larger than the file it came from.")

@@ -32,7 +32,7 @@ def write_cases(model: Model, path: Path) -> None:
         spec.name: _QUANTIZED_MARGIN * max(row.error for row in report.rows if row.output == spec.name)
         for spec in (manifest.outputs if manifest.quantization else ())
     }
-    cases = recorded(manifest)
+    cases, tolerance = recorded(manifest), manifest.tolerance or DEFAULT_TOLERANCE
     with path.open("wb") as file:
         file.write(struct.pack("<II", VERSION, len(cases)))
         for case in cases:
@@ -43,7 +43,7 @@ def write_cases(model: Model, path: Path) -> None:
                 for array in select(manifest, case.inputs, slice(steps.start, steps.stop)):
                     file.write(array.tobytes())
                 for spec, sample in zip(manifest.outputs, case.expected, strict=True):
-                    samples = _samples_in(steps, case, spec, sample, slack.get(spec.name, 0))
+                    samples = _samples_in(steps, case, spec, sample, tolerance, slack.get(spec.name, 0))
                     file.write(struct.pack("<I", len(samples)) + samples.tobytes())
 
 
@@ -53,7 +53,7 @@ def _chunks(manifest: Manifest, length: int) -> Iterator[range]:
     return (range(length)[steps] for steps in uneven_chunks(length))
 
 
-def _samples_in(steps: range, case: Case, spec: Output, sample: Sample, slack: float) -> np.ndarray:
+def _samples_in(steps: range, case: Case, spec: Output, sample: Sample, tolerance: float, slack: float) -> np.ndarray:
     """Those samples of an output that fall in a chunk, indexed within that chunk's own output."""
     index, values = sample.index.ravel(), sample.values.ravel()
     if len(steps) < case.length and TIME in spec.shape:
@@ -68,5 +68,5 @@ def _samples_in(steps: range, case: Case, spec: Output, sample: Sample, slack: f
     samples = np.zeros(len(index), _SAMPLE)
     samples["index"], samples["value"] = index, values
     scales = np.maximum(sample.scale, np.abs(np.nan_to_num(values, posinf=0, neginf=0)))
-    samples["allowed"] = np.maximum(slack, DEFAULT_TOLERANCE * scales if np.dtype(spec.dtype).kind == "f" else 0)
+    samples["allowed"] = np.maximum(slack, tolerance * scales if np.dtype(spec.dtype).kind == "f" else 0)
     return samples

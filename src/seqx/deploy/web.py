@@ -20,7 +20,7 @@ def write(model: Model, folder: Path) -> list[str]:
     copy_templates(folder, "web/seqx.js", "web/check.js", "web/generate.js", "web/page.js", "web/index.html")
     project = {"private": True, "type": "module", "dependencies": NPM_PACKAGES}
     (folder / "package.json").write_text(json.dumps(project, indent=2) + "\n", encoding="utf-8")
-    write_readme(folder, "web")
+    write_readme(folder, "web", f"web-{model.usage}")
     if model.logits is not None and not model.tokenizer:
         return ["The model has no tokenizer beside it, so the page takes token ids."]
     return []

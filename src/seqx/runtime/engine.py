@@ -13,6 +13,7 @@ import onnxruntime as ort
 from seqx.errors import InputError, SeqxError
 from seqx.runtime.device import CPU, Device
 from seqx.runtime.files import weights_beside
+from seqx.runtime.forking import never_free, watch_forks
 from seqx.runtime.graph_edits import ORT_VERSION
 from seqx.runtime.huge_pages import gather_pages, private_memory
 from seqx.runtime.model_file import ModelFile
@@ -90,6 +91,7 @@ class OnnxEngine:
             self.inference = self._open(edited or str(file.path), options)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise _load_error(file.path, error) from error
+        watch_forks(self)
         self.inference.disable_fallback()
         device.confirm(self.inference)
         _require_agreement(file, self.inference)
@@ -100,6 +102,9 @@ class OnnxEngine:
         _return_freed_memory()
         if not device.is_gpu:
             gather_pages(memory)
+
+    def after_fork(self, alone: bool) -> None:
+        never_free(self.inference)  # which would wait for its threads to end
 
     def feeds(self, inputs: Arrays, past: Arrays) -> dict[str, np.ndarray]:
         names = [spec.name for spec in self.manifest.inputs] + [state.past for state in self.manifest.states]

@@ -18,7 +18,7 @@ from seqx.runtime.session import Session
 from seqx.runtime.text import Tokenizer, tokenizer_path, until
 
 Prompt = str | Sequence[int] | np.ndarray
-_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")  # a tokenizer.json does not say which is its own
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")  # for a file that names none
 Stops = int | str | Iterable[int | str]
 
 
@@ -54,13 +54,13 @@ def generate(
 ) -> Iterator[str]:
     """The text after the prompt, in pieces that never split a character.
 
-    It ends after `max_tokens`, at the model's length limit, at an end-of-text token, or before a `stop` id or text.
+    It ends after `max_tokens`, at the model's length limit, or before one of its end tokens or a `stop` id or text.
     The tokenizer is by default NAME.tokenizer.json beside the model.
     """
     sampler, (stop_ids, stop_texts) = Sampler(temperature, top_k, top_p, seed), _split_stops(stop)
     codec = Tokenizer(tokenizer or tokenizer_path(session.path))
     ids = _prompt_ids(session, codec.encode(prompt) if isinstance(prompt, str) else prompt)
-    stop_ids |= codec.special_ids([*stop_texts, *_END_TOKENS])
+    stop_ids |= codec.special_ids([*stop_texts, *(() if session.manifest.end_tokens else _USUAL_END_TOKENS)])
     tokens = _continue(session, ids, _token_budget(session, ids, max_tokens), sampler, stop_ids, codec)
     pieces = codec.pieces(tokens, after=ids.tolist())
     return filter(None, until(pieces, stop_texts) if stop_texts else pieces)
@@ -146,7 +146,7 @@ def _continue(
         for number in range(count):
             result = stream.feed(step) if number else stream.prefill(prompt)
             token = sampler((result[index] if several else result).ravel()[:usable])
-            if token in stops:
+            if token in stops or token in manifest.end_tokens:
                 return
             yield token
             step.fill(token)

@@ -1,13 +1,16 @@
 """An exported file, loaded and ready to run."""
 
+import threading
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from seqx.errors import InputError
+from seqx.errors import InputError, SeqxError
 from seqx.runtime.device import Device
 from seqx.runtime.engine import Engine, OnnxEngine
 from seqx.runtime.files import PathLike
+from seqx.runtime.forking import watch_forks
 from seqx.runtime.inputs import Chunk, read_chunk, require_batch, require_ids, require_length, select
 from seqx.runtime.manifest import BATCH, TIME
 from seqx.runtime.model_file import ModelFile, read_model_file
@@ -33,17 +36,49 @@ class Session:
         self._no_stream_reason = no_stream_reason(file)
         self._chunk_tokens = self.device.chunk_tokens(file.size)
         self.recycler = Recycler()
-        self.engine = self._load(file, threads, kernels)
+        self._whole_path, self._threads, self._use_kernels = file.path.absolute(), threads, kernels
+        self._engine = self._load(file, threads, kernels)
+        self._inherited, self._reloading = False, threading.Lock()
+        watch_forks(self)
+
+    def __copy__(self) -> "Session":
+        """Nothing in a session changes, so it serves as its own copy."""
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names the file, and does not hold it."""
+        settings = str(self.device), self._threads, self._use_kernels, self.device.tf32
+        return _reopened, (type(self), self._whole_path, self.fingerprint, *settings)
+
+    def after_fork(self, alone: bool) -> None:
+        """Where no thread is lost, the child goes on sharing its parent's weights."""
+        self._inherited |= not alone or self._threads != 1 or self.device.is_gpu
+        self._reloading = threading.Lock()
+
+    @property
+    def engine(self) -> Engine:
+        """A forked child loads its own, when it first needs one."""
+        if self._inherited:
+            if self.device.is_gpu:
+                raise SeqxError("CUDA cannot be used after a fork. Start the process with multiprocessing's spawn.")
+            with self._reloading:
+                if self._inherited:
+                    file = _same_file(self._whole_path, self.fingerprint)
+                    self._engine, self._inherited = self._load(file, self._threads, self._use_kernels), False
+        return self._engine
 
     @property
     def kernels(self) -> bool:
         """Whether fused ops run on the kernels, rather than on their portable definitions."""
-        return self.engine.kernels
+        return self._engine.kernels
 
     @property
     def no_replay_reason(self) -> str | None:
         """Why a stream's one-token step is not replayed as a CUDA graph, or None if it is."""
-        return self.engine.no_replay_reason
+        return self._engine.no_replay_reason
 
     @property
     def streamable(self) -> bool:
@@ -123,6 +158,17 @@ class Session:
                 sizes = zip(spec.shape, results[index].shape, strict=True)
                 outputs[index][tuple(rows if axis == BATCH else slice(size) for axis, size in sizes)] = results[index]
         return outputs
+
+
+def _reopened(kind: type[Session], path: Path, fingerprint: str, *settings: Any) -> Session:
+    _same_file(path, fingerprint)
+    return kind(path, *settings)
+
+
+def _same_file(path: Path, fingerprint: str) -> ModelFile:
+    if not path.exists() or (file := read_model_file(path)).fingerprint != fingerprint:
+        raise InputError(f"This session must load {path} again, but that file has changed or gone. Open a new session.")
+    return file
 
 
 def no_stream_reason(file: ModelFile) -> str | None:

@@ -82,6 +82,9 @@ def require_fit(state: StreamState, manifest: Manifest, fingerprint: str) -> Non
     if manifest.max_length is not None and steps.max() > manifest.max_length:
         raise InputError("This state is damaged: it has seen more steps than the model takes.")
     for spec in manifest.states:
-        value, shape = state.values.get(spec.name), concrete(spec.shape, len(steps), capacity=int(steps.max()))
+        value, capacity = state.values.get(spec.name), int(steps.max())
+        if value is not None and value.ndim > 1 and CAPACITY in spec.shape:
+            capacity = max(capacity, value.shape[1])  # the rows may have been chosen from among longer ones
+        shape = concrete(spec.shape, len(steps), capacity=capacity)
         if value is None or value.shape != shape or value.dtype != spec.dtype:
             raise InputError(f"This state is damaged: {spec.name} is not a {spec.dtype} array of shape {list(shape)}.")

@@ -12,6 +12,7 @@ import numpy as np
 from seqx.errors import InputError, SeqxError
 from seqx.runtime.engine import reason
 from seqx.runtime.files import PathLike
+from seqx.runtime.forking import watch_forks
 from seqx.runtime.inputs import Chunk, along, read_chunk, require_batch, require_ids, require_length, select, step_test
 from seqx.runtime.manifest import BATCH, CAPACITY, Output, concrete
 from seqx.runtime.slots import Slots
@@ -33,7 +34,7 @@ class _Store:
         self.slots = slots
         self.behind = behind  # how many steps each row has seen fewer than the longest
         self.room = room  # the steps that fit, by the caches' capacity and the model's limit
-        self.soiled = False  # a failed feed may have written past the end of a cache
+        self.soiled = False  # to be replaced before a feed: a failed one may have written past the end of a cache
 
 
 # The store, the slot that holds the state, and the steps of the longest row. One assignment commits all three,
@@ -55,6 +56,21 @@ class Stream:
         self._is_step = step_test(self._manifest, self.batch)
         self._lock = threading.RLock()
         self.reset()
+        watch_forks(self)
+
+    def __copy__(self) -> "Stream":
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stream":
+        return self.fork()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.session.resume, (self.state(),)
+
+    def after_fork(self, alone: bool) -> None:
+        """The buffers are bound to the parent's engine, and another thread may have been in the middle of a feed."""
+        self._lock = threading.RLock()
+        self._now[0].soiled = True
 
     @property
     def steps(self) -> np.ndarray:

@@ -1,4 +1,5 @@
-/* Continues token ids with the likeliest token, COUNT times: ./generate COUNT ID... Run it in the package's folder. */
+/* Continues token ids with the likeliest token, COUNT times or until an end token: ./generate COUNT ID...
+   Run it in the package's folder. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,6 +33,12 @@ static int64_t advance(SeqxStream *stream, int64_t batch, const int64_t *ids, in
     return best;
 }
 
+static int is_end(int64_t token) {
+    for (size_t i = 0; i < model_manifest.end_token_count; i++)
+        if (model_manifest.end_tokens[i] == token) return 1;
+    return 0;
+}
+
 int main(int argc, char **argv) {
     if (argc < 3) return fprintf(stderr, "Usage: %s COUNT ID...\n", argv[0]), 2;
     int64_t count = number(argv[1]), length = argc - 2, prompt[argc], token = 0;
@@ -45,7 +52,7 @@ int main(int argc, char **argv) {
     seqx_require(seqx_start(model, batch, length + count, &stream));
     for (int64_t at = 0; at < length; at += piece)
         token = advance(stream, batch, prompt + at, length - at < piece ? length - at : piece);
-    for (int64_t made = 1; made <= count; made++) {
+    for (int64_t made = 1; made <= count && !is_end(token); made++) {
         printf("%lld ", (long long)token);
         fflush(stdout);
         if (made < count) token = advance(stream, batch, &token, 1);

@@ -192,8 +192,8 @@ static OrtStatus *wrap_input(SeqxStream *stream, size_t index, int64_t length, c
     REQUIRE(input->rank <= MAX_RANK, "an input has too many axes");
     size_t count = fill_shape(input, stream->batch, length, 0, shape);
     for (size_t i = 0; input->vocabulary && i < count; i++) {
-        double id = seqx_element(input, data, i); /* the graph would read a negative one from the table's end */
-        REQUIRE(id >= 0 && id < (double)input->vocabulary, "a token id is outside the vocabulary");
+        double id = seqx_element(input, data, i);
+        REQUIRE(id >= input->least_id && id <= input->greatest_id, "a token id is outside the vocabulary");
     }
     return ORT->CreateTensorWithDataAsOrtValue(stream->model->memory, (void *)data, count * input->item_bytes, shape,
                                                input->rank, input->type, &stream->feeds[index]);

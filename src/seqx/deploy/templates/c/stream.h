@@ -11,7 +11,8 @@ typedef struct {
     ONNXTensorElementDataType type;
     size_t item_bytes, rank;
     const int64_t *shape; /* sizes, and the named axes above */
-    int64_t vocabulary;   /* of an input: if not 0, every value is below it */
+    int64_t vocabulary;   /* of an input: if not 0, its values index a table of this size */
+    double least_id, greatest_id; /* which then bound its values */
     const char *present;  /* of a state, as are the rest: the output that holds its next value */
     const void *initial;  /* repeated until the state is full */
     size_t initial_bytes;
@@ -23,6 +24,8 @@ typedef struct {
     const SeqxTensor *inputs, *outputs, *states;
     int streamable;
     int64_t step_batch, max_batch, min_length, max_length; /* 0 is no limit */
+    size_t end_token_count;
+    const int64_t *end_tokens; /* the ids at which generation stops */
 } SeqxManifest;
 
 typedef struct SeqxModel SeqxModel; /* any number of threads and streams may share one */

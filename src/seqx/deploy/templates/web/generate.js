@@ -10,7 +10,7 @@ export function logitsOf({ streamable, inputs, outputs }) {
   return outputs.find((spec) => spec.logits && only(spec.shape.slice(0, -1), ["batch", "time", 1]));
 }
 
-/** Yields up to `maxTokens` ids, each below `vocabulary`. It ends early at the model's length limit. */
+/** Yields up to `maxTokens` ids, each below `vocabulary`. It ends at an end token or the length limit. */
 export async function* generate(model, prompt, { maxTokens = 200, temperature = 0, vocabulary = Infinity } = {}) {
   const { manifest } = model;
   const [input, logits] = [manifest.inputs[0], logitsOf(manifest)];
@@ -30,6 +30,7 @@ export async function* generate(model, prompt, { maxTokens = 200, temperature = 
       scores = (await stream.feed({ [input.name]: rows.flat() }))[logits.name].data;
     }
     ids = [choose(scores.subarray(-width).subarray(0, usable), temperature)];
+    if (manifest.end_tokens?.includes(ids[0])) return;
     yield ids[0];
     if (stream.steps === manifest.max_length) return;
   }

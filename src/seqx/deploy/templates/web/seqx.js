@@ -61,6 +61,11 @@ export class Model {
     return new Stream(this, batch);
   }
 
+  /** Run whole sequences from the initial state. The inputs and outputs are those of a stream's `feed`. */
+  async run(inputs, batch) {
+    return this.stream(batch).feed(inputs);
+  }
+
   /** Free the weights. */
   release() {
     return this.inTurn((session) => session.release());
@@ -139,14 +144,14 @@ class Stream {
     if (values.length !== countOf(shape)) {
       throw new RangeError(`${spec.name} has ${values.length} values, which do not fill [${spec.shape}].`);
     }
+    const [least, greatest] = spec.id_range ?? [0, spec.vocabulary - 1];
     for (const value of values) {
       if (typeof value === "object") throw new TypeError(`${spec.name} must be a flat array of numbers.`);
       if (!spec.dtype.startsWith("float") && !Number.isInteger(Number(value))) {
         throw new TypeError(`${spec.name} takes whole numbers, not ${value}.`);
       }
-      // The graph would read a negative id from the end of its table.
-      if (spec.vocabulary && !(value >= 0 && value < spec.vocabulary)) {
-        throw new RangeError(`${spec.name} takes ids from 0 to ${spec.vocabulary - 1}, not ${value}.`);
+      if (spec.vocabulary && !(value >= least && value <= greatest)) {
+        throw new RangeError(`${spec.name} takes ids from ${least} to ${greatest}, not ${value}.`);
       }
     }
     return this.#model.tensor(spec, convert(spec.dtype, values), shape);
