@@ -82,7 +82,7 @@ class LimitedLM(ShiftLM):
         self.places, self.rows = torch.nn.Parameter(torch.randn(40, 16)), torch.nn.Parameter(torch.randn(4, 1, 16))
 
     def embedded(self, ids):
-        return self.embed(ids) + self.places[: ids.shape[1]] + self.rows[: ids.shape[0]]
+        return self.embed(ids) + self.places[: ids.shape[1]] + self.rows[: ids.shape[0]] / 10
 
 
 class Centre(torch.nn.Module):
