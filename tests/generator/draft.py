@@ -19,7 +19,6 @@ class Draft:
         self.ordinary = True  # so it must export, with no limit
         self.largest_count = 0
         self.count_limit = 5000
-        self.odd_values = ["nan", "inf", "-inf"]
 
     def pick(self, *choices):
         return self.random.choice(choices)

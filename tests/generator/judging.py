@@ -74,7 +74,7 @@ def _probes(written, random):
     if not written.takes_integers:
         yield "tiny values", draw(2, 12) * float(random.choice([1e-4, 1e-12]))
         yield "zeros and ties", draw(2, 12).round()
-        for value in written.odd_values:
+        for value in (np.nan, np.inf, -np.inf):
             x = draw(2, 12)
             x[0, random.integers(5), random.integers(3)], x[0, 7, 3] = value, 2  # the 2 sets off any reset
             yield f"one {value}", x
@@ -132,7 +132,7 @@ class _Trial:
                     where = f"{name}, {label}, {way.__name__.strip('_').replace('_', ' ')}"
                     try:
                         got = way(session, x)
-                    except seqx.SeqxError as error:
+                    except seqx.InputError as error:  # a limit; a graph that fails is a crash
                         verdict = REFUSED, f"At {where}: {error}"
                         break
                     if difference(got, want) and (fault := difference(got, want, variants())):

@@ -53,7 +53,6 @@ class Written:
     ordinary: bool
     takes_integers: bool
     largest_count: int
-    odd_values: tuple[float, ...]
     options: dict  # for `seqx.export`
 
 
@@ -84,6 +83,5 @@ def write(seed):
         draft.ordinary,
         integers,
         draft.largest_count,
-        tuple(map(float, draft.odd_values)),
         options,
     )
