@@ -2,9 +2,11 @@
 
 import math
 
+import onnx_ir
 import pytest
 import torch
-from exporting import Lambda, assert_close, export_and_compare, noise
+from exporting import Lambda, assert_close, export_and_compare, noise, op_types
+from op_graphs import open_session
 from torch import nn
 from torch.nn import functional as F
 
@@ -217,18 +219,54 @@ def test_each_row_keeps_its_own_position(tmp_path):
     assert_close(got[1:], model(x[1:, 5:]))
 
 
+def linear_attention(features):
+    def attend(m, x):
+        scores = (features(x) @ features(x.flip(-1)).mT).tril()
+        return m.linear(scores @ x.sin() / scores.sum(-1, keepdim=True))
+
+    return attend
+
+
+def gated_loop(m, x):
+    h, outputs = torch.zeros_like(x[:, 0]), []
+    for step in x.unbind(1):
+        h = (step + h).sigmoid() * (h + 1).tanh()
+        outputs.append(h)
+    return torch.stack(outputs, 1)
+
+
 @pytest.mark.parametrize(
-    "function",
+    ("function", "shift"),
     [
-        lambda m, x: x.sigmoid().log(),
-        lambda m, x: (x.sigmoid() + 1e-10).log().cumsum(1),
-        lambda m, x: x.sigmoid() / x.sigmoid().sum(-1, keepdim=True),
+        (lambda m, x: m.linear((x.sigmoid() + 1e-10).log()), -30),
+        (lambda m, x: m.linear(F.silu(x) * 1e6), -15),
+        (lambda m, x: m.linear((1 - x.tanh() ** 2 + 1e-6).log()), 7),
+        (lambda m, x: x.sigmoid() @ m.table[:6], -12),
+        (linear_attention(torch.sigmoid), -30),
+        (linear_attention(lambda x: F.elu(x) + 1), -13),
+        (gated_loop, -12),
     ],
 )
-def test_small_sigmoids_keep_their_digits(function, tmp_path):
-    model, x = Lambda(function), noise(2, 9, 5)
+def test_activations_keep_the_digits_that_show(function, shift, tmp_path):
+    model, x = build(function), noise(2, 16, 6)
     seqx.export(model, (x,), tmp_path / "m.onnx")
-    assert_close(seqx.Session(tmp_path / "m.onnx").run(x - 30), model(x - 30))
+    assert_close(seqx.Session(tmp_path / "m.onnx").run(x + shift), model(x + shift))
+
+
+def test_activations_inside_a_residual_block_stay_fast(tmp_path):
+    model = build(lambda m, x: m.layer_norm(x + (F.silu(x) * (1 + x.tanh())) @ m.table[:6]))
+    seqx.export(model, (noise(2, 9, 6),), tmp_path / "m.onnx")
+    assert {"Exp", "Cast"}.isdisjoint(op_types(tmp_path / "m.onnx"))
+
+
+@pytest.mark.parametrize("function", [lambda m, ids: m.table[ids * 0, ids], lambda m, ids: F.one_hot(ids, 50)])
+def test_an_index_outside_its_own_axis_fails(function, tmp_path):
+    model, ids = Lambda(function, table=noise(4, 50)), torch.tensor([[0, 49]])
+    seqx.export(model, (ids,), tmp_path / "m.onnx")
+    session = open_session(onnx_ir.load(tmp_path / "m.onnx"), kernels=False)
+    assert_close(session.run(None, {"x": ids.numpy()})[0], model(ids))
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"x": ids.numpy() + 1})
 
 
 def test_a_number_may_be_the_first_operand(tmp_path):

@@ -35,6 +35,19 @@ def test_one_step_at_a_time(export, options):
     assert_as_close_as_pytorch(in_chunks(export(**options), x, [1] * 19_999), x)
 
 
+def test_a_mean_over_a_million_steps(tmp_path):
+    seqx.export(Lambda(lambda m, x: x.mean(1)), (noise(1, 9, 3),), tmp_path / "m.onnx")
+    got = seqx.Session(tmp_path / "m.onnx").run(np.full((1, 1_000_000, 3), 0.1, np.float32))
+    np.testing.assert_allclose(got, 0.1, rtol=1e-6)
+
+
+def test_large_integers_stay_exact_from_chunk_to_chunk(tmp_path):
+    model = Lambda(lambda m, x: torch.stack([x.cumsum(1), x.cummax(1).values, x.cummin(1).values], -1))
+    x = torch.tensor([[2**53 + 1, 3_000_000_000, 2**53 + 3, 2**31, -5, -(2**60) - 1]])
+    seqx.export(model, (x % 50,), tmp_path / "m.onnx")
+    assert in_chunks(seqx.Session(tmp_path / "m.onnx"), x, [1, 2]).tolist() == model(x).tolist()
+
+
 def test_an_infinite_total_stays_infinite(export):
     x = torch.ones(1, 6, 8)
     x[0, 1, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])

@@ -77,3 +77,14 @@ def test_an_unknown_op_is_named():
     model.graph[0].op_type = "Later"
     with pytest.raises(InputError, match=r"seqx\.Later"):
         attach_definitions(model)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("name", [name for name in SIZES if name != "GeometricAttention"])
+def test_nan_and_infinity_spread_as_arithmetic_says(name, special):
+    attributes = each_setting(name)[-1]
+    for key in op_inputs(name, **SIZES[name], **attributes):
+        inputs = op_inputs(name, **SIZES[name], **attributes)
+        inputs[key].flat[inputs[key].size // 3] = special
+        results = op_session(name, "function", **attributes).run(None, inputs)
+        assert_matches(results, reference(name, inputs, **attributes))

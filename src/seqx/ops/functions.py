@@ -6,7 +6,7 @@ A definition uses only ops whose form is the same from opset 17 on, so it takes 
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -60,6 +60,18 @@ def body_of(name: str) -> ir.Graph:
     return ir.serde.deserialize_function(_definition(name)).graph
 
 
+def append_script(graph: ir.Graph, script: Any, inputs: Sequence[ir.Value], prefix: str) -> list[ir.Value]:
+    """Write a part of a definition at the end of a graph. Gives its outputs."""
+    body = _flattened(script)
+    _prefix_names(body, prefix)
+    ir.convenience.replace_all_uses_with(body.inputs, inputs)
+    nodes, outputs = list(body), list(body.outputs)
+    body.outputs.clear()
+    body.remove(nodes)
+    graph.extend(nodes)
+    return outputs
+
+
 def _fused_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
 
@@ -71,7 +83,16 @@ def _definition(name: str) -> onnx.FunctionProto:
         raise InputError(f"This release has no op {DOMAIN}.{name}. The model may come from a newer seqx.")
     signature = SIGNATURES[name]
     module, _, attribute = signature.definition.partition(":")
-    script = getattr(importlib.import_module(f"seqx.ops.{module}"), attribute)
+    body = _flattened(getattr(importlib.import_module(f"seqx.ops.{module}"), attribute))
+    body.opset_imports.clear()
+    body.opset_imports[""] = 17
+    if any(node.domain == DOMAIN for node in body):
+        body.opset_imports[DOMAIN] = VERSION
+    attributes = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in (*signature.integers, *signature.floats)]
+    return ir.serde.serialize_function(ir.Function(DOMAIN, name, graph=body, attributes=attributes))
+
+
+def _flattened(script: Any) -> ir.Graph:
     body = ir.serde.deserialize_function(script.to_function_proto()).graph
     helpers = [ir.serde.deserialize_function(helper) for helper in _helpers(script)]
     model = ir.Model(body, ir_version=8, functions=helpers)
@@ -83,12 +104,7 @@ def _definition(name: str) -> onnx.FunctionProto:
             node.resize_inputs(1)
     _drop_identities(body)
     NameFixPass()(model)
-    body.opset_imports.clear()
-    body.opset_imports[""] = 17
-    if any(node.domain == DOMAIN for node in body):
-        body.opset_imports[DOMAIN] = VERSION
-    attributes = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in (*signature.integers, *signature.floats)]
-    return ir.serde.serialize_function(ir.Function(DOMAIN, name, graph=body, attributes=attributes))
+    return body
 
 
 def _helpers(script: Any) -> Iterator[onnx.FunctionProto]:

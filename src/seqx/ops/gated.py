@@ -1,4 +1,8 @@
-"""FusedLSTM and FusedGRU in ONNX's own ops. The weights unpack in nodes of constants, computed as a runtime loads."""
+"""FusedLSTM and FusedGRU in ONNX's own ops. The weights unpack in nodes of constants, computed as a runtime loads.
+
+Where ONNX Runtime's LSTM and GRU add a bias, they turn a NaN into a number. So the LSTM's bias becomes the weights of
+one more input, which is always 1. A GRU has a bias that cannot move, so its NaNs are put back afterwards.
+"""
 
 from onnxscript import opset17 as op
 from onnxscript import script
@@ -12,17 +16,31 @@ def _unpack(panels, order, hidden: int):
 
 
 @script()
-def _weights(input_weight, hidden_weight, bias, order, hidden: int):
-    W = op.Unsqueeze(op.Transpose(_unpack(input_weight, order, hidden)), [0])
-    R = op.Unsqueeze(op.Transpose(_unpack(hidden_weight, order, hidden)), [0])
-    return W, R, op.Reshape(_unpack(bias, order, hidden), [1, -1])
+def _by_gate(matrix):
+    return op.Unsqueeze(op.Transpose(matrix), [0])
+
+
+@script()
+def with_ones(x):
+    return op.Pad(x, [0, 0, 0, 0, 0, 1], 1.0)
+
+
+@script()
+def with_nans(x, past, steps, last):
+    """A GRU's results, with each row NaN from its first step that holds a NaN, or two infinities that may cancel."""
+    infinities = op.ReduceSum(op.Where(op.IsInf(x), 1.0, x * 0.0), [2])
+    poison = (op.Sqrt(1.0 - infinities) + op.ReduceSum(past * 0.0, [1])) * 0.0
+    return steps + op.CumSum(poison, 0), last + op.ReduceSum(poison, [0], keepdims=0)
 
 
 @script()
 def fused_lstm(x, input_weight, hidden_weight, bias, past, past_cell, hidden: int):
-    W, R, B = _weights(input_weight, hidden_weight, bias, op.Constant(value_ints=[0, 3, 1, 2]), hidden)
+    order = op.Constant(value_ints=[0, 3, 1, 2])
+    both_biases = op.ReduceSum(_unpack(bias, order, hidden), [0])
+    W = _by_gate(op.Concat(_unpack(input_weight, order, hidden), both_biases, axis=0))
+    R = _by_gate(_unpack(hidden_weight, order, hidden))
     steps, last, last_cell = op.LSTM(
-        x, W, R, B, None, op.Unsqueeze(past, [0]), op.Unsqueeze(past_cell, [0]), hidden_size=hidden
+        with_ones(x), W, R, None, None, op.Unsqueeze(past, [0]), op.Unsqueeze(past_cell, [0]), hidden_size=hidden
     )
     y = op.Squeeze(steps, [1])
     present = op.Squeeze(last, [0])
@@ -32,8 +50,10 @@ def fused_lstm(x, input_weight, hidden_weight, bias, past, past_cell, hidden: in
 
 @script()
 def fused_gru(x, input_weight, hidden_weight, bias, past, hidden: int):
-    W, R, B = _weights(input_weight, hidden_weight, bias, op.Constant(value_ints=[1, 0, 2]), hidden)
+    order = op.Constant(value_ints=[1, 0, 2])
+    W = _by_gate(_unpack(input_weight, order, hidden))
+    R = _by_gate(_unpack(hidden_weight, order, hidden))
+    B = op.Reshape(_unpack(bias, order, hidden), [1, -1])
     steps, last = op.GRU(x, W, R, B, None, op.Unsqueeze(past, [0]), hidden_size=hidden, linear_before_reset=1)
-    y = op.Squeeze(steps, [1])
-    present = op.Squeeze(last, [0])
+    y, present = with_nans(x, past, op.Squeeze(steps, [1]), op.Squeeze(last, [0]))
     return y, present

@@ -35,11 +35,13 @@ def _log1p(x):
 
 
 @script()
-def _weights(logits, distance, key, order: int):
+def _weights(logits, distance, key, order: int, one_sided):
     tail = _log1p(op.Exp(-op.Abs(logits)))
     cost = op.Relu(logits) + tail
     if order == 0:
         before = op.CumSum(cost, 3, exclusive=1)
+    elif one_sided:
+        before = op.CumSum(cost, 3, exclusive=1, reverse=1)
     else:
         on_left = distance < 0
         left = op.Where(on_left, cost, 0.0)
@@ -66,7 +68,7 @@ def geometric_weights(logits, order: int, normalize: bool):
         masked = op.Identity(logits)
     else:
         masked = op.Where(distance == 0, MINUS_INFINITY, logits)
-    weights = _weights(masked, distance, key, order)
+    weights = _weights(masked, distance, key, order, op.Constant(value_int=0) > 0)
     if normalize:
         weights = weights / _total(weights)
     return weights
@@ -92,8 +94,9 @@ def geometric_attention(
         hidden = op.Or(hidden, distance >= 0)
     elif op.Or(mask_self, order > 0):
         hidden = op.Or(hidden, distance == 0)
-    # The mask is shared by the heads and added, because Where over the whole matrix is several times slower.
-    weights = _weights(logits + op.Where(hidden, MINUS_INFINITY, 0.0), distance, key, order)
+    # Adding -inf would be faster, but would let a hidden key's NaN through.
+    masked = op.Where(hidden, MINUS_INFINITY, logits)
+    weights = _weights(masked, distance, key, order, op.Cast(op.Constant(value_int=causal), to=9))
     mixed = op.MatMul(weights, values)
     if normalize:
         mixed = mixed / _total(weights)

@@ -4,6 +4,7 @@ PyTorch has its own for most operations. These are for the ones where it would f
 pattern that a later pass looks for. One may decline with NotImplemented.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+_EXPM1_ENDS = -24 * math.log(2)  # below this, the vectorised expm1 of PyTorch gives -1
 
 
 def decomposes(names: str) -> Callable[[Any], Any]:
@@ -23,57 +25,120 @@ def decomposes(names: str) -> Callable[[Any], Any]:
     return register
 
 
+def _in_floats(function: Callable[..., Any], least: torch.dtype = torch.float32) -> Callable[..., Any]:
+    """Integers give float32, and a narrow result is rounded only once, as in PyTorch's own kernels."""
+
+    @functools.wraps(function)
+    def widened(x: Tensor, *args: Any, **options: Any) -> Any:
+        dtype = x.dtype if x.is_floating_point() else torch.float32
+        wide = torch.promote_types(dtype, least)
+        result = function(x.to(dtype).to(wide), *args, **options)
+        return result.to(dtype) if result is not NotImplemented and result.dtype is wide else result
+
+    return widened
+
+
 decomposes("dropout feature_dropout alpha_dropout")(lambda x, p, train: NotImplemented if train and p else x)
 decomposes("_assert_async _assert_scalar _assert_tensor_metadata")(lambda *args, **options: None)
 decomposes("detach_")(lambda x: x)
-decomposes("square")(lambda x: x * x)
-decomposes("lerp")(lambda start, end, weight: start + weight * (end - start))
-decomposes("addcmul")(lambda x, a, b, value=1: x + a * b * value)
-decomposes("addcdiv")(lambda x, a, b, value=1: x + a / b * value)
+decomposes("square")(lambda x: x**2)
+decomposes("addcmul")(lambda x, a, b, value=1: x + a * value * b)
+decomposes("addcdiv")(lambda x, a, b, value=1: x + a * value / b)
 decomposes("addmm baddbmm")(lambda x, a, b, beta=1, alpha=1: (a @ b) * alpha + (x * beta if beta else 0))
-decomposes("floor_divide")(lambda x, y: torch.div(x, y, rounding_mode="floor"))
-decomposes("trunc")(lambda x: x.sign() * x.abs().floor())
-decomposes("exp2")(lambda x: torch.exp(x * math.log(2)))
-decomposes("log2")(lambda x: x.log() / math.log(2))
-decomposes("log10")(lambda x: x.log() / math.log(10))
-decomposes("expm1")(lambda x: torch.tanh(x / 2) * (x.exp() + 1))  # accurate near 0, unlike exp(x) - 1
-decomposes("log_sigmoid")(lambda x: -F.softplus(-x))
-decomposes("mish")(lambda x: x * torch.tanh(F.softplus(x)))
+decomposes("exp2")(_in_floats(lambda x: 2**x))
+# In float32, the logarithm of a power of the base could fall just short of a whole number.
+decomposes("log2")(_in_floats(lambda x: x.log() / math.log(2), torch.float64))
+decomposes("log10")(_in_floats(lambda x: x.log() / math.log(10), torch.float64))
+decomposes("log_sigmoid")(lambda x: -F.softplus(-x, threshold=40))
+decomposes("mish")(_in_floats(lambda x: x * torch.tanh(F.softplus(x))))
 decomposes("leaky_relu")(lambda x, slope=0.01: torch.where(x > 0, x, x * slope))
-decomposes("hardtanh")(lambda x, low=-1, high=1: x.clamp(low, high))
+decomposes("hardtanh")(
+    lambda x, low=-1, high=1: x.clamp(*(b if x.is_floating_point() else int(b) for b in (low, high)))
+)
 decomposes("clamp_min")(lambda x, low: x.clamp(low, None))
 decomposes("clamp_max")(lambda x, high: x.clamp(None, high))
 decomposes("isneginf")(lambda x: x == -math.inf)
 decomposes("isposinf")(lambda x: x == math.inf)
-decomposes("any")(lambda x, *args, **options: x.bool().to(torch.int32).amax(*args, **options) > 0)
-decomposes("all")(lambda x, *args, **options: x.bool().to(torch.int32).amin(*args, **options) > 0)
-decomposes("one_hot")(lambda ids, classes=-1: (ids[..., None] == torch.arange(classes)).long())
 decomposes("outer")(lambda a, b: a[:, None] * b[None, :])
 decomposes("bitwise_not")(lambda x: x.logical_not() if x.dtype is torch.bool else -1 - x)
+
+
+@decomposes("one_hot")
+def _one_hot(ids: Tensor, classes: int = -1) -> Any:
+    if classes == -1:
+        return NotImplemented
+    places = torch.arange(classes)
+    return (F.embedding(ids, places[:, None]) == places).long()  # the look-up fails on an id with no class
+
+
+def _any_or_all(wanted: bool, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """`any` looks for a true value, and `all` for a false one."""
+    found = x.bool() if wanted else x.logical_not()
+    found = found.clone() if dim == [] else found.sum(dim, keepdim) > 0
+    return (found if wanted else ~found).to(torch.uint8 if x.dtype is torch.uint8 else torch.bool)
+
+
+decomposes("any")(functools.partial(_any_or_all, True))
+decomposes("all")(functools.partial(_any_or_all, False))
+
+
+def _bitwise(logical: Callable[[Tensor, Tensor], Tensor], x: Any, y: Any) -> Any:
+    """With a truth value on one side, only the other's lowest bit is in question."""
+    dtype = torch.result_type(x, y)
+    x, y = (part if torch.is_tensor(part) else torch.scalar_tensor(part, dtype=_type_of(part)) for part in (x, y))
+    flag, number = (x, y) if x.dtype is torch.bool else (y, x)
+    if flag.dtype is not torch.bool:
+        return NotImplemented
+    if number.dtype is torch.bool:
+        return logical(x, y)
+    lowest = number % 2
+    return logical(flag, lowest).to(dtype) + (0 if logical is torch.logical_and else number - lowest)
+
+
+def _type_of(number: Any) -> torch.dtype:
+    return torch.bool if isinstance(number, bool) else torch.int64
+
+
 for _name in ("and", "or", "xor"):
-    decomposes(f"bitwise_{_name}")(
-        lambda x, y, op=f"logical_{_name}": (
-            getattr(torch, op)(x, y if torch.is_tensor(y) else x.new_full((), y))
-            if x.dtype is torch.bool
-            else NotImplemented
-        )
-    )
+    decomposes(f"bitwise_{_name}")(functools.partial(_bitwise, getattr(torch, f"logical_{_name}")))
+
+
+@decomposes("lerp")
+def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """From the nearer end, so that a weight of 1 gives `end` however large `start` is."""
+    gap, is_small = end - start, abs(weight) < 0.5
+    if not torch.is_tensor(weight):
+        return start + weight * gap if is_small else end + (weight - 1) * gap
+    return torch.where(is_small, start + weight * gap, end + (weight - 1) * gap)
+
+
+@decomposes("expm1")
+@_in_floats
+def _expm1(x: Tensor) -> Tensor:
+    """Near 0, exp(x) - 1 would cancel. Near -1 it rounds as PyTorch does, which `elu(x) + 1` lays bare."""
+    power = x.exp()
+    far = torch.where(x < _EXPM1_ENDS, -1, power - 1) if x.dtype is torch.float32 else power - 1
+    return torch.where(x < -0.5, far, torch.tanh(x / 2) * (power + 1))
 
 
 @decomposes("log1p")
+@_in_floats
 def _log1p(x: Tensor) -> Tensor:
     # Dividing by the rounded (1 + x) - 1 cancels the rounding error of 1 + x.
     shifted = x + 1
     return torch.where((shifted == 1) | (x == math.inf), x, shifted.log() * (x / (shifted - 1)))
 
 
+def _promoted(x: Tensor, number: Any) -> torch.dtype:
+    kind = {torch.SymInt: int, torch.SymFloat: float}.get(type(number), type(number))
+    return torch.result_type(x, kind())
+
+
 @decomposes("clamp clip")
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     for bound, op in ((min, torch.maximum), (max, torch.minimum)):
         if bound is not None:
-            whole = isinstance(bound, int | torch.SymInt)
-            dtype = x.dtype if whole or x.is_floating_point() else torch.float32
-            x = op(x, bound if torch.is_tensor(bound) else torch.scalar_tensor(bound, dtype=dtype))
+            x = op(x, bound if torch.is_tensor(bound) else torch.scalar_tensor(bound, dtype=_promoted(x, bound)))
     return x
 
 
@@ -82,7 +147,8 @@ def _extreme(name: str, x: Tensor, dim: Any = None, keepdim: bool = False) -> An
         return getattr(torch, f"{name}imum")(x, dim)
     if dim is None:
         return getattr(x, f"a{name}")()
-    return getattr(x, f"a{name}")(dim, keepdim), getattr(x, f"arg{name}")(dim, keepdim)
+    ordered = x.int() if x.dtype is torch.bool else x
+    return getattr(x, f"a{name}")(dim, keepdim), getattr(ordered, f"arg{name}")(dim, keepdim)
 
 
 decomposes("max")(lambda *args, **options: _extreme("max", *args, **options))
@@ -90,26 +156,31 @@ decomposes("min")(lambda *args, **options: _extreme("min", *args, **options))
 
 
 @decomposes("gelu")
+@_in_floats
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
         return x * 0.5 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return x * (torch.erf(x / math.sqrt(2)) + 1) * 0.5
+    return x * 0.5 * (torch.erf(x / math.sqrt(2)) + 1)
 
 
 @decomposes("elu")
+@_in_floats
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     return torch.where(x > 0, x * scale, torch.expm1(x * input_scale) * (alpha * scale))
 
 
 @decomposes("nan_to_num")
 def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    if not x.is_floating_point():
+        return x.clone()
     limit = torch.finfo(x.dtype).max
-    x = torch.where(x.isnan(), nan or 0.0, x)
-    x = torch.where(x == math.inf, limit if posinf is None else posinf, x)
-    return torch.where(x == -math.inf, -limit if neginf is None else neginf, x)
+    result = torch.where(x.isnan(), 0.0 if nan is None else nan, x)
+    result = torch.where(x == math.inf, limit if posinf is None else posinf, result)
+    return torch.where(x == -math.inf, -limit if neginf is None else neginf, result)
 
 
 @decomposes("rms_norm")
+@_in_floats
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     mean_square = (x * x).mean(list(range(-len(shape), 0)), keepdim=True)
     normed = x * torch.rsqrt(mean_square + (torch.finfo(x.dtype).eps if eps is None else eps))
@@ -123,6 +194,7 @@ def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
 
 
 @decomposes("batch_norm")
+@_in_floats
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, _: Any, eps: float, *rest: Any
 ) -> Any:
@@ -132,6 +204,7 @@ def _batch_norm(
 
 
 @decomposes("group_norm")
+@_in_floats
 def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
     grouped = x.unflatten(1, (groups, -1))
     axes = list(range(2, grouped.dim()))
@@ -142,28 +215,36 @@ def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, ep
 
 @decomposes("linalg_vector_norm norm")
 def _norm(x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    if order == math.inf:
-        return x.abs().amax(dim or [], keepdim)
-    if order in (2, None):
-        return (x * x).sum(dim, keepdim).sqrt()
-    return (x.abs() ** order).sum(dim, keepdim) ** (1 / order) if order > 0 else NotImplemented
+    return _vector_norm(x.to(dtype or x.dtype), 2 if order is None else order, dim or [], keepdim)
 
 
-@decomposes("var")
+@_in_floats
+def _vector_norm(x: Tensor, order: float, dim: list[int], keepdim: bool) -> Tensor:
+    if math.isinf(order):
+        return (x.abs().amax if order > 0 else x.abs().amin)(dim, keepdim)
+    if order == 0:
+        return (x != 0).sum(dim, keepdim).to(x.dtype)
+    return (x * x if order == 2 else x.abs() ** order).sum(dim, keepdim) ** (1 / order)
+
+
 def _var(x: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None) -> Tensor:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     dim = dim or list(range(x.dim()))
     count = math.prod(x.shape[axis] for axis in dim)
     squares = (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim)
-    return squares / (count - (int(unbiased) if correction is None else correction))
+    return squares / torch.scalar_tensor(count - (unbiased if correction is None else correction), dtype=x.dtype).relu()
 
 
-decomposes("std")(lambda *args, **options: _var(*args, **options).sqrt())
+decomposes("var")(_in_floats(_var))
+decomposes("std")(_in_floats(lambda *args, **options: _var(*args, **options).sqrt()))
 
 
 @decomposes("logsumexp")
+@_in_floats
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
+    if any(isinstance(x.shape[axis], int) and x.shape[axis] == 0 for axis in dim):
+        return x.sum(dim, keepdim).log()
     peak = x.amax(dim, keepdim=True)
     peak = torch.where(peak.isinf(), 0.0, peak)
     total = (x - peak).exp().sum(dim, keepdim=True).log() + peak
@@ -171,6 +252,7 @@ def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
 
 
 @decomposes("logaddexp")
+@_in_floats
 def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     high = torch.maximum(a, b)
     return torch.where(high.isinf(), high, high + F.softplus(torch.minimum(a, b) - high))
@@ -201,9 +283,12 @@ def _roll(x: Tensor, shifts: list[int], dims: Any = ()) -> Tensor:
 
 @decomposes("diff")
 def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    if n == 0:
+        return x.clone()
     x = torch.cat([part for part in (prepend, x, append) if part is not None], dim)
+    subtract = torch.logical_xor if x.dtype is torch.bool else torch.sub
     for _ in range(n):
-        x = x.narrow(dim, 1, x.shape[dim] - 1) - x.narrow(dim, 0, x.shape[dim] - 1)
+        x = subtract(x.narrow(dim, 1, x.shape[dim] - 1), x.narrow(dim, 0, x.shape[dim] - 1))
     return x
 
 
@@ -228,7 +313,8 @@ def _max_pool(
 ) -> Any:
     if ceil or dilation[0] != 1:
         return NotImplemented
-    return F.pad(x, padding * 2, value=-math.inf).unfold(-1, size[0], (stride or size)[0]).amax(-1)
+    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    return torch.constant_pad_nd(x, padding * 2, lowest).unfold(-1, size[0], (stride or size)[0]).amax(-1)
 
 
 @decomposes("conv_transpose1d")
@@ -255,13 +341,15 @@ decomposes("adaptive_avg_pool1d")(lambda x, size: x.mean(-1, keepdim=True) if si
 @decomposes("pad")
 def _pad(x: Tensor, pads: list[Any], mode: str = "constant", value: Any = None) -> Any:
     if mode == "constant":
-        return torch.constant_pad_nd(x, pads, value or 0)
+        return torch.constant_pad_nd(x, pads, 0 if value is None else value)
     if mode not in ("replicate", "reflect") or len(pads) != 2:
         return NotImplemented
-    before, after = pads
+    before, after = (side if side > 0 else 0 for side in pads)
     if mode == "reflect":
-        return torch.cat([x[..., 1 : before + 1].flip(-1), x, x[..., -after - 1 : -1].flip(-1)], -1)
-    return torch.cat([x[..., :1].expand(*x.shape[:-1], before), x, x[..., -1:].expand(*x.shape[:-1], after)], -1)
+        sides = x[..., 1 : before + 1].flip(-1), x[..., -after - 1 : -1].flip(-1)
+    else:
+        sides = x[..., :1].expand(*x.shape[:-1], before), x[..., -1:].expand(*x.shape[:-1], after)
+    return torch.constant_pad_nd(torch.cat([sides[0], x, sides[1]], -1), [pads[0] - before, pads[1] - after])
 
 
 @decomposes("repeat_interleave")
@@ -287,12 +375,12 @@ def _softmax_attention(
         return NotImplemented
     if options.get("enable_gqa"):
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    logits = q @ k.transpose(-1, -2) * (options.get("scale") or q.shape[-1] ** -0.5)
+    logits = q @ k.transpose(-1, -2) * (q.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"])
     if causal:
         logits = logits.masked_fill(_offsets(*logits.shape[-2:]) > 0, -math.inf)
     if mask is None:
         return logits.softmax(-1) @ v
-    logits = logits.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else logits + mask
+    logits = logits + (torch.where(mask, 0.0, -math.inf).to(logits.dtype) if mask.dtype is torch.bool else mask)
     return logits.softmax(-1).masked_fill(logits.amax(-1, keepdim=True) == -math.inf, 0) @ v
 
 
@@ -300,7 +388,8 @@ def _softmax_attention(
 def _gru_cell(x: Tensor, h: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Tensor:
     from_x, from_h = F.linear(x, w_x, b_x).chunk(3, -1), F.linear(h, w_h, b_h).chunk(3, -1)
     reset, keep = torch.sigmoid(from_x[0] + from_h[0]), torch.sigmoid(from_x[1] + from_h[1])
-    return torch.lerp(torch.tanh(from_x[2] + reset * from_h[2]), h, keep)
+    candidate = torch.tanh(from_x[2] + reset * from_h[2])
+    return candidate + keep * (h - candidate)
 
 
 @decomposes("lstm_cell")

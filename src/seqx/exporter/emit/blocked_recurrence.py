@@ -27,7 +27,11 @@ def blocked_recurrence(a: Tensor, b: Tensor, state: Tensor) -> tuple[Tensor, Ten
     for step in range(size):
         h = torch.addcmul(drives[step], decays[step], h)
         result[:, step : blocks * size : size] = h
-    for step in range(blocks * size, length):  # padding the last block would copy both inputs
+    done = blocks * size  # padding the last block would copy both inputs
+    if size > 1 and not bool((result[:, :done].sum() + state.sum()).isfinite()):
+        # A block's whole decay may have overflowed or vanished, and made a NaN that single steps would not.
+        done, state = 0, starts[0]
+    for step in range(done, length):
         state = torch.addcmul(b[:, step], a[:, step], state)
         result[:, step] = state
     return result, state

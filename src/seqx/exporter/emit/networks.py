@@ -9,6 +9,8 @@ from seqx import ops
 from seqx.exporter.emit.onnx_writer import Writer
 from seqx.exporter.graph import build, recurrent
 from seqx.exporter.graph.node import Node
+from seqx.ops import gated
+from seqx.ops.functions import append_script
 
 Translate = Callable[[Iterable[Node]], list[ir.Value]]
 
@@ -17,7 +19,7 @@ _NETWORKS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "gru": ("GRU", (1, 0, 2), {"linear_before_reset": 1}),
     "lstm": ("LSTM", (0, 3, 1, 2), {}),
     "rnn_tanh": ("RNN", (0,), {"activations": ["Tanh"]}),
-    "rnn_relu": ("RNN", (0,), {"activations": ["Relu"]}),
+    "rnn_relu": ("RNN", (0,), {"activations": ["Elu"], "activation_alpha": [0.0]}),  # Relu would drop a NaN
 }
 _PANEL = 16
 
@@ -34,9 +36,18 @@ def write_network(node: Node, writer: Writer, translate: Translate, fuse: bool) 
         build.concat([build.narrow(part, 0, gate * hidden, (gate + 1) * hidden) for gate in order], 0)
         for part in weights
     )
-    values = translate([x, *(build.unsqueeze(part, 0) for part in (w, r, build.concat(both, 0), *states))])
-    outputs = writer.many(name, [*values[:4], None, *values[4:]], 1 + len(states), hidden_size=hidden, **attributes)
-    return [writer.op("Squeeze", value, writer.literal([int(value is outputs[0])])) for value in outputs]
+    steps, *past = translate([x, *states])
+    if name == "LSTM":  # `seqx.ops.gated` says why
+        w = build.concat([w, build.unsqueeze(build.apply("add", *both), 1)], 1)
+        (steps,) = append_script(writer.graph, gated.with_ones, [steps], writer.fresh("bias"))
+    values = translate(build.unsqueeze(part, 0) for part in (w, r, *states))
+    bias = None if name == "LSTM" else translate([build.unsqueeze(build.concat(both, 0), 0)])[0]
+    arguments = [steps, *values[:2], bias, None, *values[2:]]
+    outputs = writer.many(name, arguments, 1 + len(states), hidden_size=hidden, **attributes)
+    outputs = [writer.op("Squeeze", value, writer.literal([int(value is outputs[0])])) for value in outputs]
+    if name == "GRU":
+        return append_script(writer.graph, gated.with_nans, [steps, *past, *outputs], writer.fresh("nans"))
+    return outputs
 
 
 def _in_panels(matrix: Node, hidden: int) -> Node:

@@ -10,22 +10,24 @@ import onnx_ir as ir
 import torch
 
 from seqx import ops
+from seqx.exporter.emit.exact_forms import exact_form, precise_form
+from seqx.exporter.emit.magnified import cancelled, magnified
 from seqx.exporter.emit.networks import write_network
 from seqx.exporter.emit.onnx_writer import Writer, onnx_type
 from seqx.exporter.graph import build, recurrent
 from seqx.exporter.graph.dims import BATCH, TIME, bind, is_static, product, tidy
-from seqx.exporter.graph.node import Node, walk
+from seqx.exporter.graph.node import Node, coming_from, walk
 from seqx.exporter.graph.torch_source import evaluate, is_folded
 
 _NAMES = {
     **{op: op.capitalize() for op in build.UNARY | build.BINARY | {"where"}},
     **{"maximum": "Max", "minimum": "Min", "eq": "Equal", "lt": "Less", "le": "LessOrEqual"},
     **{"isnan": "IsNaN", "isinf": "IsInf", "logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"},
-    **{"logical_not": "Not", "matmul": "MatMul"},
+    **{"logical_not": "Not", "matmul": "MatMul", "remainder": "Mod"},
 }
 _WITH_AXIS = {"concat": "Concat", "gather": "Gather", "gather_elements": "GatherElements"}
 _WITH_AXIS |= {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
-_REDUCE = {"sum": "Sum", "mean": "Mean", "prod": "Prod", "amax": "Max", "amin": "Min"}
+_REDUCE = {"sum": "Sum", "mean": "Mean", "prod": "Prod", "amax": "Max", "amin": "Min", "sum_of_magnitudes": "L1"}
 _END = np.iinfo(np.int64).max
 
 
@@ -39,14 +41,18 @@ class Translator:
         self._constants: dict[Node, ir.Value] = {}
         self._tables: set[Node] = set()
         self._magnified: set[Node] = set()
+        self._cancelled: set[Node] = set()
         self._partitions: dict[Node, list[Node]] = {}
 
-    def translate(self, roots: Iterable[Node]) -> list[ir.Value]:
+    def translate(self, roots: Iterable[Node], precisely: bool = True) -> list[ir.Value]:
+        """`precisely` says that the roots' relative error matters, as that of a file's outputs does."""
         roots = list(roots)
         nodes = walk(roots, stop=lambda node: node in self.values or is_folded(node))
         self._tables |= {node.args[0] for node in nodes if node.op == "gather"}
         self._partitions |= _partitions(nodes)
-        self._magnified |= _magnified(nodes)
+        found = magnified(nodes, roots if precisely else [])
+        self._magnified |= found
+        self._cancelled |= cancelled(found)
         for node in nodes:
             if node not in self.values and not is_folded(node):
                 self.writer.module = node.origin.module
@@ -76,6 +82,15 @@ class Translator:
         return self.writer.initializer(tensor, name)
 
     def _write(self, node: Node) -> Any:
+        with coming_from(node.origin):
+            is_magnified = node in self._magnified
+            form = (precise_form(node, node in self._cancelled) if is_magnified else None) or exact_form(node)
+        return self.translate([form], is_magnified)[0] if form else self._plain(node)
+
+    def _as_is(self, node: Node, *args: ir.Value) -> Any:
+        return self._plain(node.attrs[0])
+
+    def _plain(self, node: Node) -> Any:
         op = node.op
         if op == "rnn":
             return write_network(node, self.writer, self.translate, self._fuse_networks)
@@ -101,30 +116,11 @@ class Translator:
     def _cast(self, node: Node, x: ir.Value) -> ir.Value:
         return self.op("Cast", x, to=onnx_type(node.dtype))
 
-    def _sigmoid(self, node: Node, x: ir.Value) -> ir.Value:
-        if node not in self._magnified:
-            return self.op("Sigmoid", x)
-        # ONNX Runtime's Sigmoid is off by about 1e-7 however small its result, and is 0 below -18.
-        one = self.value(build.scalar(1, node.dtype))
-        return self.op("Reciprocal", self.op("Add", self.op("Exp", self.op("Neg", x)), one))
-
     def _silu(self, node: Node, x: ir.Value) -> ir.Value:
         return self.op("Mul", x, self.op("Sigmoid", x))
 
     def _fmod(self, node: Node, x: ir.Value, y: ir.Value) -> ir.Value:
         return self.op("Mod", x, y, fmod=1)
-
-    def _remainder(self, node: Node, x: ir.Value, y: ir.Value) -> ir.Value:
-        if not node.dtype.is_floating_point:
-            return self.op("Mod", x, y)
-        rest, zero = self._fmod(node, x, y), self.value(build.scalar(0, node.dtype))
-        wrong_sign = self.op("Less", self.op("Mul", rest, self.op("Sign", y)), zero)
-        return self.op("Where", wrong_sign, self.op("Add", rest, y), rest)
-
-    def _where(self, node: Node, condition: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
-        if node.dtype is not torch.bool:
-            return self.op("Where", condition, x, y)
-        return self.op("Or", self.op("And", condition, x), self.op("And", self.op("Not", condition), y))
 
     def _view(self, node: Node, x: ir.Value) -> ir.Value:
         axes, shape = node.attrs[0], node.args[0].shape
@@ -194,12 +190,12 @@ class Translator:
         if not items:  # Scan takes its length from a sequence
             inputs += self.translate([build.iota(count)])
             items.append(build.variable((), torch.int64))
-        outer = writer.graph, self.values
+        outer, precisely = (writer.graph, self.values), node in self._magnified
         writer.graph = step = ir.Graph([], [], nodes=[], name=writer.fresh("step"))
         self.values = dict(zip(body.fixed, args[passed:], strict=True))
         for parameter in (*body.carries, *items):
             self.values[parameter] = writer.add_input(writer.fresh("in"), parameter.shape, parameter.dtype)
-        for result, value in zip(body.results, self.translate(body.results), strict=True):
+        for result, value in zip(body.results, self.translate(body.results, precisely), strict=True):
             step.outputs.append(writer.typed(self.own(value), result.shape, result.dtype))
         writer.graph, self.values = outer
         writer.module = node.origin.module
@@ -217,12 +213,6 @@ def _without_leading_ones(arg: Node, user: Node) -> Node:
     if user.op not in build.ELEMENTWISE or not is_folded(arg) or all(map(is_folded, user.args)):
         return arg
     return build.squeeze(arg, *itertools.takewhile(lambda axis: arg.shape[axis] == 1, range(arg.rank)))
-
-
-def _magnified(nodes: list[Node]) -> set[Node]:
-    """Values whose smallest digits matter, since a logarithm, a root or a division follows."""
-    roots = [node.args[node.op == "div"] for node in nodes if node.op in ("log", "sqrt", "pow", "reciprocal", "div")]
-    return set(walk(roots, stop=lambda node: node.op in ("matmul", "conv", "result", "fused")))
 
 
 def _partitions(nodes: list[Node]) -> dict[Node, list[Node]]:

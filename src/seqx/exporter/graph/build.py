@@ -7,6 +7,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from seqx.exporter.graph.dims import Dim, Shape, at_most, floor_div, is_static, product, tidy, with_size
@@ -17,7 +18,7 @@ UNARY = frozenset(
     "neg abs exp log sqrt reciprocal sigmoid tanh relu silu softplus erf sin cos tan asin acos atan sinh cosh "  # noqa: SIM905
     "floor ceil round sign".split()
 )
-BINARY = frozenset({"add", "sub", "mul", "div", "pow", "maximum", "minimum", "remainder", "fmod"})
+BINARY = frozenset({"add", "sub", "mul", "div", "pow", "maximum", "minimum", "remainder", "fmod", "floor_divide"})
 ELEMENTWISE = PREDICATES | UNARY | BINARY | {"where", "cast"}
 REDUCTIONS = frozenset({"sum", "mean", "prod", "amax", "amin", "argmax", "argmin"})
 ALONG_AXIS = frozenset({"softmax", "log_softmax", "cumsum", "flip"})
@@ -50,7 +51,7 @@ class _Weights:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor.detach()
         small = tensor.numel() <= 1024
-        self._key = tuple(tensor.flatten().tolist()) if small else (tensor.data_ptr(), tensor.stride())
+        self._key = _bits(self.tensor) if small else (tensor.data_ptr(), tensor.stride())
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -59,13 +60,30 @@ class _Weights:
         return isinstance(other, _Weights) and self._key == other._key
 
 
+def _bits(tensor: torch.Tensor) -> bytes:
+    """Unlike the numbers, they tell -0.0 from 0.0, and a NaN equals itself."""
+    return np.array(tensor.flatten().tolist()).tobytes()
+
+
+def _held_as(dtype: torch.dtype, value: Any) -> Any:
+    """The number that a tensor of this type would hold: rounded, or wrapped around."""
+    if dtype is torch.bool:
+        return bool(value)
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        return (int(value) - limits.min) % 2**limits.bits + limits.min
+    with np.errstate(over="ignore"):
+        value = float(np.dtype(f"f{dtype.itemsize}").type(value))
+    return math.nan if math.isnan(value) else value  # one object, which a tuple finds equal to itself
+
+
 def scalar(value: Any, dtype: torch.dtype) -> Node:
     """A number, or the value of an integer formula in batch and time."""
     value = tidy(value)
     if not is_static(value):
         return cast(make("size", (), (value,), (), torch.int64), dtype)
-    value = bool(value) if dtype is torch.bool else float(value) if dtype.is_floating_point else int(value)
-    return make("scalar", (), (value,), (), dtype)
+    value = _held_as(dtype, value)
+    return make("scalar", (), (value, math.copysign(1, value)), (), dtype)  # the sign keeps -0.0 and 0.0 apart
 
 
 def full(value: Any, shape: Shape, dtype: torch.dtype) -> Node:
@@ -259,12 +277,17 @@ def overwrite(x: Node, part: Node, axis: int, start: Dim) -> Node:
     return concat([narrow(x, axis, 0, start), part, rest], axis)
 
 
+_OF_NOTHING = {"sum": 0, "prod": 1, "mean": math.nan}
+
+
 def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
     """A reduction that keeps its axes, with size 1."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     finds_index = op.startswith("arg")
     if shape == x.shape and not finds_index:
         return x
+    if op in _OF_NOTHING and any(x.shape[axis] == 0 for axis in axes):
+        return full(_OF_NOTHING[op], shape, x.dtype)
     return make(op, (x,), (tuple(sorted(axes)),), shape, torch.int64 if finds_index else x.dtype)
 
 

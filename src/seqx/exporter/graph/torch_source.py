@@ -73,8 +73,14 @@ def expression(node: Node, args: Sequence[str]) -> str:
             return f"{x}.index_put([{rows}, {steps}], {args[1]})"
         case "silu" | "softplus":
             return f"torch.nn.functional.{op}({x})"
-        case "prod" | "argmax" | "argmin":
-            return x + "".join(f".{op}({axis}, keepdim=True)" for axis in attrs[0])
+        case "prod":
+            return x + "".join(f".prod({axis}, keepdim=True, dtype={node.dtype})" for axis in attrs[0])
+        case "argmax" | "argmin":
+            return f"{x}.{op}({attrs[0][0]}, keepdim=True)"
+        case "sum":
+            return f"{x}.sum({list(attrs[0])}, keepdim=True, dtype={node.dtype})"
+        case "cumsum":
+            return f"{x}.cumsum({attrs[0]}, dtype={node.dtype})"
     if op in build.REDUCTIONS:
         return f"{x}.{op}({list(attrs[0])}, keepdim=True)"
     return f"torch.{op}({', '.join([*args, *map(str, attrs)])})"

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
-import sympy
 import torch
 
 from seqx.exporter.capture.lowerings.registry import lowers
@@ -35,6 +34,8 @@ def number(value: Any, dtype: torch.dtype) -> Node:
 
 def binary(op: str, x: Any, y: Any) -> Node:
     dtype = (x if isinstance(x, Node) else y).dtype
+    if dtype is torch.float16 and op in ("mul", "div", "floor_divide") and not isinstance(y, Node):
+        return build.cast(binary(op, build.cast(x, torch.float32), y), dtype)  # PyTorch keeps the number's digits
     if dtype is torch.bool and op in ("add", "mul"):
         op = "logical_or" if op == "add" else "logical_and"
     return apply(op, number(x, dtype), number(y, dtype))
@@ -44,35 +45,70 @@ def _scaled(y: Any, alpha: Any) -> Any:
     return y if alpha == 1 else binary("mul", y, alpha) if isinstance(y, Node) else y * alpha
 
 
+def _rounding(op: str, x: Node, decimals: int = 0) -> Node:
+    if not x.dtype.is_floating_point:
+        return x
+    if not decimals:
+        return apply(op, x)
+    wide, scale = build.cast(x, torch.promote_types(x.dtype, torch.float32)), 10.0 ** abs(decimals)
+    there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
+    return apply(back, apply(op, apply(there, wide, scale)), scale)
+
+
+@lowers("rsqrt", 0)
+def _rsqrt(x: Node) -> Node:
+    return apply("reciprocal", apply("sqrt", x))
+
+
+@lowers("pow", 0)
+def _power(x: Any, y: Any) -> Node:
+    # PyTorch takes a root, which differs at -inf.
+    if isinstance(y, float) and abs(y) == 0.5 and x.dtype is not torch.float16:
+        return apply("sqrt", x) if y > 0 else _rsqrt(x)
+    return binary("pow", x, y)
+
+
+def _float_test(op: str, x: Node) -> Node:
+    return apply(op, x) if x.dtype.is_floating_point else build.full(False, x.shape, torch.bool)
+
+
 for _name in build.UNARY - {"softplus"}:
-    lowers(_name, 0)(partial(apply, _name))
-for _name in ("mul", "pow", "maximum", "minimum", "remainder", "fmod"):
+    lowers(_name, 0)(partial(_rounding if _name in ("floor", "ceil", "round") else apply, _name))
+for _name in ("mul", "maximum", "minimum", "remainder", "fmod", "floor_divide"):
     lowers(_name, 0)(partial(binary, _name))
+for _name in ("isnan", "isinf"):
+    lowers(_name)(partial(_float_test, _name))
 lowers("add", 0)(lambda x, y, alpha=1: binary("add", x, _scaled(y, alpha)))
 lowers("sub", 0)(lambda x, y, alpha=1: binary("sub", x, _scaled(y, alpha)))
 lowers("rsub", 0)(lambda x, y, alpha=1: binary("sub", y, binary("mul", x, alpha)))
-lowers("rsqrt", 0)(lambda x: apply("reciprocal", apply("sqrt", x)))
-lowers("isnan")(partial(apply, "isnan"))
-lowers("isinf")(partial(apply, "isinf"))
 lowers("logical_not")(lambda x: apply("logical_not", build.cast(x, torch.bool)))
 for _name in ("logical_and", "logical_or", "logical_xor"):
     lowers(_name, 0)(partial(binary, _name))
 
 
+@lowers("trunc", 0)
+def _truncate(x: Node) -> Node:
+    return apply("where", apply("lt", 0, x), _rounding("floor", x), _rounding("ceil", x))
+
+
 @lowers("div true_divide", 0)
-def _divide(x: Node, y: Any, rounding_mode: str | None = None) -> Node:
-    if rounding_mode is None:
-        return binary("div", x, y)
-    multiple = binary("sub", x, binary("remainder" if rounding_mode == "floor" else "fmod", x, y))
-    exact = binary("div", build.cast(multiple, torch.float64), y)
-    return apply("round", exact)
+def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Node:
+    if rounding_mode != "trunc":
+        return binary("floor_divide" if rounding_mode else "div", x, y)
+    if (x if isinstance(x, Node) else y).dtype.is_floating_point:
+        return _truncate(binary("div", x, y))
+    return binary("floor_divide", binary("sub", x, binary("fmod", x, y)), y)
+
+
+def _stand_in(value: Any) -> Any:
+    """Something that PyTorch promotes as it does the value."""
+    if isinstance(value, Node):
+        return torch.empty([0] * min(value.rank, 1), dtype=value.dtype)
+    return value if is_static(value) else 1 if value.is_integer else 1.0
 
 
 def _compare(op: str, swap: bool, negate: bool, x: Node, y: Any) -> Node:
-    other = y.dtype if isinstance(y, Node) else x.dtype if x.dtype.is_floating_point else torch.int64
-    if not isinstance(y, Node) and not x.dtype.is_floating_point and not sympy.sympify(y * 1).is_integer:
-        other = torch.float32
-    dtype = torch.promote_types(torch.promote_types(x.dtype, other), torch.int32)
+    dtype = torch.result_type(_stand_in(x), _stand_in(y))
     result = apply(op, *[number(x, dtype), number(y, dtype)][:: -1 if swap else 1])
     return apply("logical_not", result) if negate else result
 
@@ -85,8 +121,9 @@ for _name, _op in {"eq": "eq", "ne": "eq", "lt": "lt", "gt": "lt", "le": "le", "
 def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
     scaled = apply("mul", x, beta)
     smooth = apply("div", apply("softplus", scaled), beta)
-    # From 17 on, softplus(x) rounds to x in float32, so the threshold changes nothing.
-    return smooth if threshold >= 17 else apply("where", apply("lt", threshold, scaled), x, smooth)
+    # From here on softplus(x) rounds to x, so the threshold changes nothing.
+    is_moot = beta == 1 and threshold >= (37 if x.dtype is torch.float64 else 17)
+    return smooth if is_moot else apply("where", apply("lt", threshold, scaled), x, smooth)
 
 
 @lowers("where", 1)
@@ -107,15 +144,16 @@ lowers("copy")(lambda x, source, non_blocking=False: build.broadcast(source, x.s
 lowers("fill")(lambda x, value: build.broadcast(number(value, x.dtype), x.shape))
 
 
-def _filled(shape: Sequence[Dim], value: Any, **options: Any) -> Node:
+def _filled(shape: Sequence[Dim], value: Any, dtype: torch.dtype | None = None, **options: Any) -> Node:
     whole = isinstance(value, int) or getattr(value, "is_integer", None) is True
-    return build.broadcast(number(value, torch.int64 if whole else torch.float32), tuple(shape))
+    fraction = torch.float64 if is_static(value) or dtype is torch.float64 else torch.float32
+    return build.broadcast(number(value, torch.int64 if whole else fraction), tuple(shape))
 
 
 lowers("full")(_filled)
-lowers("new_full")(lambda x, shape, value, **options: _filled(shape, value))
-lowers("full_like")(lambda x, value, **options: _filled(x.shape, value))
-lowers("scalar_tensor")(lambda value, **options: _filled((), value))
+lowers("new_full")(lambda x, shape, value, dtype=None, **options: _filled(shape, value, dtype or x.dtype))
+lowers("full_like")(lambda x, value, dtype=None, **options: _filled(x.shape, value, dtype or x.dtype))
+lowers("scalar_tensor")(partial(_filled, ()))
 for _name, _value in {"zeros": 0, "empty": 0, "ones": 1}.items():
     lowers(_name)(partial(_filled, value=_value))
     lowers(f"new_{_name}")(lambda x, shape, value=_value, **options: _filled(shape, value))

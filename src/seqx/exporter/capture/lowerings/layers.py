@@ -16,6 +16,8 @@ from seqx.exporter.graph import build, recurrent
 from seqx.exporter.graph.build import apply
 from seqx.exporter.graph.node import Node
 
+_BEYOND_ANY_TABLE = 2**47
+
 
 def _reduction(op: str, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
     if op.startswith("arg") and dim is None:
@@ -27,8 +29,8 @@ def _reduction(op: str, x: Node, dim: Any = None, keepdim: bool = False, dtype: 
 
 for _name in build.REDUCTIONS:
     lowers(_name, None if _name.startswith("arg") else 0)(partial(_reduction, _name))
-for _name in ("softmax", "log_softmax", "cumsum"):
-    lowers(f"{_name} _{_name}", 0)(lambda x, dim, *args, op=_name, **options: build.along(op, x, dim % x.rank))
+for _name in ("softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum"):
+    lowers(_name, 0)(lambda x, dim, *args, op=_name, **options: build.along(op.lstrip("_"), x, dim % x.rank))
 
 
 @lowers("cumprod", 0)
@@ -37,20 +39,31 @@ def _cumprod(x: Node, dim: int, dtype: Any = None) -> Node:
 
 
 def _running_extreme(op: str, x: Node, dim: int) -> list[Node]:
-    axis, larger = dim % x.rank, partial(apply, "maximum")
-    wide = x if x.dtype.is_floating_point else build.cast(x, torch.float64)
-    start = math.inf if op == "minimum" else -math.inf
-    values = recurrent.running(partial(apply, op), wide, axis, start, f"it is a running {op}")
+    axis, why = dim % x.rank, f"it is a running {op}"
+
+    def running(step: str, values: Node, start: Any) -> Node:
+        return recurrent.running(partial(apply, step), values, axis, start, why)
+
+    def mirrored(values: Node) -> Node:
+        """So that integers always start from -2**63, which unlike 2**63 - 1 survives a manifest read as float64."""
+        return apply("sub", -1, values) if op == "minimum" else values
+
+    if x.dtype.is_floating_point:
+        values = running(op, x, math.inf if op == "minimum" else -math.inf)
+        is_record = apply("logical_or", apply("eq", x, values), apply("isnan", x))
+    else:
+        x = build.cast(x, torch.int64)
+        values = mirrored(running("maximum", mirrored(x), -(2**63)))
+        is_record = apply("eq", x, values)
     places = build.view(build.iota(x.shape[axis]), [0 if other == axis else None for other in range(x.rank)])
-    records = apply("where", apply("eq", wide, values), places, 0)
-    return [values, recurrent.running(larger, records, axis, 0, f"it is a running {op}")]
+    return [values, running("maximum", apply("where", is_record, places, 0), 0)]
 
 
 lowers("cummax")(partial(_running_extreme, "maximum"))
 lowers("cummin")(partial(_running_extreme, "minimum"))
 
 
-@lowers("logcumsumexp")
+@lowers("logcumsumexp", 0)
 def _logcumsumexp(x: Node, dim: int) -> Node:
     def log_add_exp(total: Node, item: Node) -> Node:
         high, low = apply("maximum", total, item), apply("minimum", total, item)
@@ -72,7 +85,7 @@ def _linear(x: Node, weight: Node, bias: Node | None = None) -> Node:
     return result if bias is None else apply("add", result, bias)
 
 
-lowers("einsum")(lambda equation, operands, path=None: einsum(equation, operands))
+lowers("einsum", 1)(lambda equation, operands, path=None: einsum(equation, operands))
 
 
 def _look_up(table: Node, ids: Node, axis: int) -> Node:
@@ -95,14 +108,17 @@ lowers("gather")(lambda x, dim, ids, **options: build.gather_elements(x, ids, di
 def _index(x: Node, keys: Sequence[Node | None]) -> Node:
     used = [(axis, key) for axis, key in enumerate(keys) if key is not None]
     first, last = used[0][0], used[-1][0]
-    if any(key.dtype is torch.bool for _, key in used):
+    if any(key.dtype in (torch.bool, torch.uint8) for _, key in used):
         raise Refusal("selects by a mask, so a size depends on values. Use torch.where, or multiply by the mask")
     if last - first >= len(used):
         raise Refusal("indexes axes that are not neighbours with tensors. Use torch.gather")
     flat = build.cast(used[0][1], torch.int64)
     for axis, key in used[1:]:
-        wrapped = apply("remainder", build.cast(key, torch.int64), x.shape[axis])
-        flat = apply("add", apply("mul", flat, x.shape[axis]), wrapped)
+        place, size = build.cast(key, torch.int64), x.shape[axis]
+        flat = apply("add", apply("mul", flat, size), apply("remainder", place, size))
+        # An index outside its own axis must not land inside the merged one.
+        fits = apply("logical_and", apply("le", -size, place), apply("lt", place, size))
+        flat = apply("where", fits, flat, _BEYOND_ANY_TABLE)
     return _look_up(flatten(x, first, last), flat, first)
 
 
