@@ -87,15 +87,46 @@ def test_graph_that_fails_to_run_is_a_failed_check(tmp_path):
 
 
 @pytest.mark.parametrize("sides", ["file", "original", "both"])
-def test_nan_never_passes(tmp_path, sides):
+def test_nan_on_one_side_or_throughout_never_passes(tmp_path, sides):
     broken = toy.Model()
-    broken.head.weight.data[3, 0] = torch.nan
+    broken.head.weight.data[slice(None) if sides == "both" else 3, 0] = torch.nan
     exported, original = (broken if sides in (side, "both") else toy.Model() for side in ("file", "original"))
     path = toy.write(tmp_path / "m.onnx", exported, original=original)
     for report in (seqx.check(path, original, quick=True, tolerance=1e30), seqx.check(path, tolerance=1e30)):
         assert not any(row.passed for row in report.rows)
         assert "NaN" in report.summary()
         json.loads(report.to_json(), parse_constant=pytest.fail)
+
+
+def test_nan_in_the_same_places_is_agreement(tmp_path):
+    model, elsewhere = toy.Model(), toy.Model()
+    model.head.weight.data[3, 0] = elsewhere.head.weight.data[4, 0] = torch.nan
+    path = toy.write(tmp_path / "m.onnx", model)
+    assert seqx.check(path, model, quick=True).passed and seqx.check(path).passed
+    assert not seqx.check(path, elsewhere, quick=True).passed
+    assert not seqx.check(toy.write(tmp_path / "other.onnx", elsewhere, original=model)).passed
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x: torch.nested.nested_tensor(list(x)), torch.Tensor.to_sparse, torch.Tensor.bfloat16],
+    ids=["nested", "sparse", "bfloat16"],
+)
+def test_module_whose_output_cannot_be_compared_is_skipped(path, wrap):
+    model = toy.Model()
+    plain = model.layers[0].forward
+    model.layers[0].forward = lambda x: (wrap(x), plain(x))
+
+    def forward(tokens):
+        x = model.embed(tokens)
+        x = x + 0.005 * model.layers[0](x)[1]
+        return model.head(x + 0.005 * model.layers[1](x))
+
+    model.forward = forward
+    report = seqx.check(path, model)
+    assert report.passed, report.summary()
+    assert {layer.module for layer in report.layers} == {"embed", "layers.1"}
 
 
 def test_probes_keep_within_the_limits(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from seqx.parity import cases, schedule
 from seqx.parity.comparison import compare
 from seqx.parity.draws import Draws
-from seqx.parity.probes import describe, draw
+from seqx.parity.probes import describe, draw, draw_special
 from seqx.runtime.manifest import Input, Manifest, Output
 
 SEQUENCE = ("batch", "time")
@@ -16,14 +16,22 @@ OUTPUT = Output("y", "float32", SEQUENCE, ())
 PLAIN = Manifest((Input("x", "float32", SEQUENCE, ("x",)),), (OUTPUT,))
 
 
-def like(example, name="x", shape=SEQUENCE, vocabulary=None, synthetic=False, batch=8, length=50):
+def described(example, name="x", shape=SEQUENCE, vocabulary=None, synthetic=False):
+    spec = Input(name, str(example.dtype), shape, (name,), vocabulary)
+    return replace(spec, sampler=describe(example, spec, synthetic))
+
+
+def like(example, *details, batch=8, length=50, drawing=draw, **named):
     """Fresh values like the example, after a trip through the manifest's JSON."""
     example = np.asarray(example)
-    spec = Input(name, str(example.dtype), shape, (name,), vocabulary)
-    manifest = Manifest((replace(spec, sampler=describe(example, spec, synthetic)),), (OUTPUT,))
-    (drawn,) = draw(Manifest.from_json(manifest.to_json()), batch, length)
+    manifest = Manifest((described(example, *details, **named),), (OUTPUT,))
+    (drawn,) = drawing(Manifest.from_json(manifest.to_json()), batch, length)
     assert drawn.dtype == example.dtype
     return drawn
+
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape).astype(np.float32)
 
 
 def test_draws_follow_splitmix64():
@@ -48,6 +56,58 @@ def test_floats_keep_their_scale_and_sign():
     assert (drawn.mean(), drawn.std()) == (pytest.approx(100, abs=150), pytest.approx(900, rel=0.15))
     assert like(np.abs(noise)).min() >= 0
     assert like(np.zeros((1, 4))).std() > 0.5
+
+
+@pytest.mark.parametrize("shape", [("batch", "time", 4), ("batch", 4, "time"), ("time", "batch", 2, 2)])
+def test_each_feature_keeps_its_own_mean_and_scale(shape):
+    means, spreads = np.array([0, 0, 1e4, -3e-3]), np.array([1000, 1e-3, 5, 1e-4])
+    axes = [shape.index("batch"), shape.index("time")]
+    example = (means + spreads * normal(4, 200, 4)).reshape(4, 200, *(n for n in shape if isinstance(n, int)))
+    drawn = like(np.moveaxis(example, (0, 1), axes), shape=shape, length=500)
+    drawn = np.moveaxis(drawn, axes, (0, 1)).reshape(-1, 4)
+    assert (np.abs(drawn.mean(0) - means) < 0.3 * spreads).all()
+    assert (np.abs(np.log(drawn.std(0) / spreads)) < 0.7).all()
+
+
+def test_a_lopsided_feature_keeps_its_range_and_its_mean():
+    example = np.stack([np.exp(2 * normal(2, 500)), 1 / (1 + np.exp(-4 * normal(2, 500)))], -1)
+    drawn = like(example, shape=(*SEQUENCE, 2), length=5000)
+    assert (drawn.min((0, 1)) >= example.min((0, 1))).all() and (drawn.max((0, 1)) <= example.max((0, 1))).all()
+    assert drawn.mean((0, 1)) == pytest.approx(example.mean((0, 1)), rel=0.25)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 8, 300])
+def test_the_manifest_holds_none_of_the_examples_measurements(steps):
+    example = normal(1, steps, 64) * np.float32([1000] + [1] * 63)
+    sampler = described(example, shape=(*SEQUENCE, 64)).sampler
+    assert sampler["kind"] == "features" and "special" not in sampler
+    assert not np.isin(np.concatenate(sampler["figures"]).astype(np.float32), example).any()
+    assert described(normal(1, steps, 64), shape=(*SEQUENCE, 64)).sampler.keys() == {"kind", "mean", "spread"}
+
+
+@pytest.mark.parametrize("pad", [0, 1, 777, 29_999])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_padding_id_keeps_its_side(pad, direction):
+    example = np.array([[15, 16, 17, 18], [25, 26, pad, pad]])[:, ::direction]
+    padded = like(example, vocabulary=30_000, drawing=draw_special)[:, ::direction] == pad
+    assert (padded[:, :-1] <= padded[:, 1:]).all() and padded[-1, -1] and not padded[:, 0].any()
+
+
+def test_padding_agrees_with_the_mask():
+    ids = np.array([[15, 16, 17, 18], [25, 26, 9, 9]])
+    manifest = Manifest((described(ids, "ids", vocabulary=30_000), described(ids != 9, "mask")), (OUTPUT,))
+    drawn, mask = draw_special(manifest, 8, 50)
+    assert ((drawn != 9) == mask).all() and not mask.all()
+
+
+@pytest.mark.parametrize("value", [-1, 0, -9999, 999.9, math.nan, math.inf])
+def test_a_sentinel_keeps_its_feature_and_does_not_widen_the_others(value):
+    example = 5 + normal(2, 40, 3) / 2
+    example[1, 7, 2] = value
+    usual, special = (like(example, shape=(*SEQUENCE, 3), drawing=drawing) for drawing in (draw, draw_special))
+    marked = np.isclose(special, value, equal_nan=True)
+    assert marked.any((0, 1)).tolist() == [False, False, True] and not marked[0].any()
+    assert (np.abs(usual - 5) < 3).all() and (usual == special)[~marked].all()
 
 
 @pytest.mark.parametrize(("keep", "drop"), [(1, 0), (True, False), (False, True), (0.0, -math.inf), (0.0, -1e9)])

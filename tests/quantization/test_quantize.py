@@ -227,3 +227,55 @@ def test_export_quantises_in_one_command(tmp_path, capsys):
     assert execute([*command, "--quantize", "int4"]) == 0
     assert "Drift" in capsys.readouterr().out and list(tmp_path.iterdir()) == [tmp_path / "m.onnx"]
     assert read_manifest(tmp_path / "m.onnx").quantization["mode"] == "int4"
+
+
+@pytest.mark.parametrize("oddity", ["a large feature", "an offset", "a sentinel"])
+def test_with_no_data_the_reported_error_is_that_on_inputs_like_the_example(oddity, exported, tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(48, 96), nn.Tanh(), nn.Linear(96, 48)), torch.randn(8, 60, 48)
+    x[..., 3] = {
+        "a large feature": 500 * x[..., 3],
+        "an offset": 500 + x[..., 3],
+        "a sentinel": torch.where(x[..., 3] > 1, -500, x[..., 3]),
+    }[oddity]
+    model[0].weight.data[:, 3] /= 500
+    report = seqx.quantize(exported(model, x[:4], max_length=64), tmp_path / "q.onnx", "int4")
+    real = error(seqx.Session(report.path).run(x[4:].numpy()), eager(model, x[4:]))
+    assert real < 0.25 and real == pytest.approx(report.accuracy.held_out.relative, rel=0.3)
+    assert seqx.check(report.path, model).passed
+
+
+class Opening(nn.Module):
+    """Its second layer acts on sequences of up to 5 steps alone, which no sample of the quantiser's is."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(2))
+
+    def forward(self, x):
+        short = (torch.ones_like(x).sum(1, keepdim=True) < 6).float()
+        return x + 0.01 * self.layers[0](x) + short * self.layers[1](x)
+
+
+def test_the_gate_accepts_no_file_that_the_check_would_fail(exported, tmp_path):
+    model = Opening().eval()
+    path = exported(model, torch.randn(2, 30, 64), max_length=128)
+    proto = onnx.load(path)
+    (entry,) = (entry for entry in proto.metadata_props if entry.key == "seqx")
+    entry.value = json.dumps(json.loads(entry.value) | {"cases": []})
+    onnx.save(proto, path)
+    with pytest.raises(CheckError, match="inputs that seqx check draws"):
+        seqx.quantize(path, tmp_path / "q.onnx", "int4", budget=0.001)
+
+
+@pytest.mark.parametrize(("name", "count"), [("IDS.NPY", 200), ("ids.Npz", 30)])
+def test_a_flat_array_of_tokens_is_data(name, count, exported, corpus, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(len(corpus.alphabet), 32), nn.Linear(32, len(corpus.alphabet)))
+    ids = corpus.ids[:count].numpy().astype(np.uint16)
+    with (tmp_path / name).open("wb") as file:
+        np.save(file, ids) if name == "IDS.NPY" else np.savez(file, ids)
+    path = exported(model, corpus.ids[None, :8], max_length=40)
+    report = seqx.quantize(path, tmp_path / "Q.ONNX", data=tmp_path / name)
+    assert report.data.endswith(name) and 0 < report.accuracy.held_out.kl < 0.01

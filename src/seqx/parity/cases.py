@@ -33,15 +33,16 @@ class Sample:
     scale: float
     index: np.ndarray
     values: np.ndarray
+    nans: int = 0  # in the whole output; none of them is sampled
 
     def compare(self, got: np.ndarray, spec: Output) -> Difference:
         if got.shape != self.shape:
             return Difference.failure(f"its shape is {list(got.shape)}, and the original's was {list(self.shape)}")
-        if np.isnan(got).any():
-            return Difference.failure("it holds NaN")
+        if (nans := np.count_nonzero(np.isnan(got))) != self.nans:
+            return Difference.failure(f"it holds NaN in {nans} places, and the original did in {self.nans}")
         sampled = got.reshape(-1)[self.index].astype(np.float32)
-        difference = compare(sampled, self.values, logits=spec.logits, least_scale=self.scale)
-        return difference if got.dtype.kind == "f" else replace(difference, scale=1.0)
+        difference = compare(sampled, self.values, logits=spec.logits and not self.nans, least_scale=self.scale)
+        return replace(difference, nans=self.nans, scale=difference.scale if got.dtype.kind == "f" else 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,9 @@ def _case(case: dict[str, Any], manifest: Manifest) -> Case:
         )
         if index.shape != values.shape or (index >= np.prod(output["shape"])).any():
             raise ValueError("the samples do not fit the output")
-        samples.append(Sample(tuple(output["shape"]), float(output["scale"]), index, values))
+        samples.append(
+            Sample(tuple(output["shape"]), float(output["scale"]), index, values, int(output.get("nans", 0)))
+        )
     batch, length = int(case["batch"]), int(case["length"])
     if not (0 < batch <= 1024 and 0 < length <= 1 << 20):
         raise ValueError("no export records a case of this size")
@@ -110,22 +113,24 @@ def _scale(array: np.ndarray) -> float:
 
 def _sample(array: np.ndarray, spec: Output, scale: float, count: int) -> dict[str, Any]:
     draws = Draws("sample", *array.shape)
-    if spec.logits and array.size:
+    nans = int(np.count_nonzero(np.isnan(array)))
+    if nans:
+        numbers = np.flatnonzero(~np.isnan(array))
+        index = numbers[_spread(len(numbers), count, draws)][:, None]
+    elif spec.logits and array.size:
         width = array.shape[-1]
         rows = array.reshape(-1, width)
         chosen = _spread(len(rows), count // min(width, _GROUP), draws)
         index = np.array([row * width + _candidates(rows[row], draws) for row in chosen])
     else:
         index = _spread(array.size, count, draws)[:, None]
-    if (lost := np.flatnonzero(np.isnan(array))).size:  # so that the replay fails, as the comparison would
-        index[0, 0] = lost[0]
     return {
         "shape": list(array.shape),
         "scale": scale,
         "group": index.shape[1],
         "index": base64.b64encode(index.astype("<u4").tobytes()).decode(),
         "values": base64.b64encode(array.reshape(-1)[index].astype("<f4").tobytes()).decode(),
-    }
+    } | ({"nans": nans} if nans else {})
 
 
 def _spread(size: int, count: int, draws: Draws) -> np.ndarray:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from seqx.errors import InputError, SeqxError
-from seqx.parity.cases import Case, Sample, recorded
+from seqx.parity.cases import Case, recorded
 from seqx.parity.comparison import Difference, compare
 from seqx.parity.criteria import Tolerance, criterion_for
-from seqx.parity.report import ONE_PASS, Curve, GpuRun, Layer, Report, Row
-from seqx.parity.runs import modes, run_in
-from seqx.parity.schedule import FULL, QUICK, Probe, Schedule
+from seqx.parity.judge import Judge
+from seqx.parity.report import ONE_PASS, Curve, GpuRun, Layer, Report, Row, cause_of
+from seqx.parity.runs import modes, run_in, run_simply
+from seqx.parity.schedule import CHECK_SEED, FULL, QUICK, Probe, Schedule
 from seqx.parity.tf32 import torch_tf32
 from seqx.parity.torchscript import ScriptSession
 from seqx.runtime.device import CPU, Device
@@ -32,15 +33,13 @@ from seqx.runtime.state import initial_values
 
 if TYPE_CHECKING:
     from seqx.parity.original import Original
-    from seqx.parity.precise import Precise
 
-_SEED = 1  # not that of the recorded cases
-_FEW_VALUES = 64  # so small an output can be near zero by chance, and takes its scale from the other probes
 _CURVE_POINTS = 512
 _FLOAT64_NOTE = (
     "The original's own float32 rounding exceeds the tolerance on some probes, "
     "so those were compared with the original in float64."
 )
+_NOTHING_FINITE = "the original gives NaN or infinity throughout, which confirms nothing (use trained weights)"
 _UNREPEATABLE_NOTE = (
     "The original gives another result when it is called again, so it keeps state between calls or draws random "
     "numbers. Keep the state in a local variable, or pass it in and return it."
@@ -105,9 +104,8 @@ class _Check:
         self.original = None if model is None else self._wrap(model)
         against = "its recorded cases" if model is None else "the PyTorch model"
         self.report = Report(str(path), device, against, str(self.criterion), self.limit, tf32=tf32)
-        self.probes: list[Probe] = []
-        self.own_rounding = 0.0  # of the original, measured only where a comparison fails
-        self.precise_outputs: dict[tuple[int, int], tuple[np.ndarray, ...]] = {}
+        self.probes: list[Probe] = []  # the ordinary ones
+        self.judge: Judge | None = None
 
     @property
     def runs_pytorch_on_a_gpu(self) -> bool:
@@ -124,11 +122,11 @@ class _Check:
         del session  # one copy of the weights at a time
         if kernels:
             results += self._compare_all(self._open(self.device, kernels=False), probes)
-        self.report.rows = [self._row(result, results) for result in results]
+        self.report.rows = self._rows(results)
         self.report.curves = [
             _curve(result, named=len(self.manifest.outputs) > 1)
             for result in results
-            if result.probe is probes[-1] and result.difference.by_step is not None
+            if result.probe in self.probes[-1:] and result.difference.by_step is not None
         ]
         if self.original and self.manifest.taps and not (quick and self.report.passed):
             self._compare_layers(self.original, results)
@@ -136,16 +134,28 @@ class _Check:
             self.report.gpu_runs = [replace(run, placement=self._place(run, probes[0])) for run in self.report.gpu_runs]
             if self.original:
                 self._compare_devices(self.original, self.probes[-1])
-        if not self.report.passed and self.limit and self.limit / 2 < self.own_rounding < 1:
-            self.report.notes.append(
-                f"The original differs from itself in float64 by {self.own_rounding:.1e}, so it amplifies rounding, "
-                "as deep untrained models do. If that is expected, set --tolerance to several times that figure."
-            )
+        if self.judge:
+            self._explain_rounding(self.judge)
         if self.original and not self.report.passed and not _repeats(self.original, self.probes[0]):
             self.report.notes.append(_UNREPEATABLE_NOTE)
         if self.original and not quick:  # they say what was substituted, and so what the check was against
             self.report.notes += self.manifest.notes
         return self.report
+
+    def _explain_rounding(self, judge: Judge) -> None:
+        notes = self.report.notes
+        if judge.used_float64:
+            notes.append(_FLOAT64_NOTE)
+        if judge.unsettled:
+            notes.append(
+                f"On {', '.join(judge.unsettled)}, the original overflows or its own rounding moves some outputs. "
+                "The file was allowed as much at those."
+            )
+        if not self.report.passed and self.limit and self.limit / 2 < judge.own_rounding < 1:
+            notes.append(
+                f"The original differs from itself in float64 by {judge.own_rounding:.1e}, so it amplifies rounding, "
+                "as deep untrained models do. If that is expected, set --tolerance to several times that figure."
+            )
 
     def _open(self, device: Device, kernels: bool = True) -> Session:
         opener = ScriptSession if self.file.torchscript else _LeanSession
@@ -170,15 +180,15 @@ class _Check:
             return moved(original, device)(*probe.inputs)
 
         def from_file(device: Device) -> Sequence[np.ndarray]:
-            session = self._open(device)
-            return run_in(modes(session)[0], session, probe.inputs, probe.batch, probe.length)
+            return run_simply(self._open(device), *probe.inputs)
 
         self.progress(f"Comparing devices at batch {probe.batch}, length {probe.length}")
         ways = {"PyTorch": in_pytorch, "TorchScript" if self.file.torchscript else "ONNX Runtime": from_file}
         runs = {f"{name} on {at}": partial(way, at) for name, way in ways.items() for at in (CPU, self.device)}
         # Where float32's own rounding exceeds the tolerance, no two float32 runs need agree within it.
-        limit = None if _FLOAT64_NOTE in self.report.notes else self.limit
-        self.report.pairs, notes = compare_pairs(runs, self._against, limit)
+        assert self.judge
+        limit = None if self.judge.used_float64 else self.limit
+        self.report.pairs, notes = compare_pairs(runs, self.judge.against, limit)
         self.report.notes += notes
 
     def _wrap(self, model: Any) -> "Original":
@@ -195,10 +205,16 @@ class _Check:
             if not self.manifest.cases:
                 raise InputError(f"{self.file.path} holds no recorded cases. Give the PyTorch model to compare with.")
             return recorded(self.manifest)
-        schedule = Schedule(self.original, self.manifest, _SEED, self.progress).run(QUICK if quick else FULL)
+        effort = QUICK if quick else FULL
+        schedule = Schedule(self.original, self.manifest, CHECK_SEED, self.progress).run(effort)
+        self.probes = list(schedule.probes)
+        if self.limit is not None:  # a budget is for inputs like those on which it was met
+            schedule.add_unusual(effort, self.original.example_inputs())
         self.report.notes += schedule.notes
-        self.probes = schedule.probes
-        return self.probes
+        if any(np.isnan(array).any() for probe in self.probes for array in probe.expected):
+            self.report.notes.append("The original gives NaN on some fresh inputs, and there the file must too.")
+        self.judge = Judge(self.original, self.manifest, self.probes, self.limit)
+        return schedule.probes
 
     def _compare_all(self, session: Session, probes: Sequence[Probe | Case]) -> list[_Result]:
         runner = "torchscript" if self.file.torchscript else "kernels" if session.kernels else "portable"
@@ -220,91 +236,82 @@ class _Check:
         return results
 
     def _compare(self, got: np.ndarray, probe: Probe | Case, index: int) -> Difference:
-        spec, expected = self.manifest.outputs[index], probe.expected[index]
-        if isinstance(expected, Sample):
-            return expected.compare(got, spec)
-        difference = self._against(got, expected, index)
-        if self._may_be_rounding(difference) and self.precise:
-            key = (probe.batch, probe.length)
-            if key not in self.precise_outputs:
-                self.precise_outputs[key] = self.precise(*probe.inputs)
-            exact = self.precise_outputs[key][index]
-            self.own_rounding = max(self.own_rounding, self._against(expected, exact, index).relative)
-            return self._better(difference, self._against(got, exact, index))
-        return difference
+        if isinstance(probe, Case):
+            return probe.expected[index].compare(got, self.manifest.outputs[index])
+        assert self.judge
+        return self.judge(got, probe, index)
 
-    def _against(self, got: np.ndarray, expected: np.ndarray, index: int) -> Difference:
-        spec, least = self.manifest.outputs[index], 0.0
-        if expected.size < _FEW_VALUES:
-            others = [probe.expected[index] for probe in self.probes if probe.length <= 20]
-            least = max((compare(other, other).scale for other in others), default=0.0)
-        return compare(got, expected, spec.shape, spec.logits, least)
+    def _rows(self, results: Sequence[_Result]) -> list[Row]:
+        ways: dict[tuple[str, str, str], list[_Result]] = {}
+        for result in results:
+            ways.setdefault((result.runner, result.mode, result.output), []).append(result)
+        anything_finite = any(result.difference.finite for result in results)
+        failures: dict[_Result, str] = {}
+        for peers in ways.values():
+            differences = [peer.difference for peer in peers]
+            reasons = self.criterion.failures(differences)
+            # One output may rightly be a mask that is all infinite, but not all NaN.
+            vacuous = not anything_finite or any(difference.nans for difference in differences)
+            if vacuous and not any(reasons) and not any(difference.finite for difference in differences):
+                reasons = [_NOTHING_FINITE] * len(peers)
+            failures.update(zip(peers, reasons, strict=True))
+        return [self._row(result, failures[result]) for result in results]
 
-    @cached_property
-    def precise(self) -> "Precise | None":
-        from seqx.parity.precise import precise_copy
-
-        return precise_copy(self.original, self.probes[0].inputs) if self.original else None
-
-    def _may_be_rounding(self, difference: Difference) -> bool:
-        return self.limit is not None and not difference.problem and not difference.within(self.limit)
-
-    def _better(self, single: Difference, double: Difference) -> Difference:
-        if self.limit is None or not double.within(self.limit):
-            return single
-        if _FLOAT64_NOTE not in self.report.notes:
-            self.report.notes.append(_FLOAT64_NOTE)
-        return double
-
-    def _row(self, result: _Result, results: Sequence[_Result]) -> Row:
-        way, difference = (result.runner, result.mode, result.output), result.difference
-        peers = [other.difference for other in results if (other.runner, other.mode, other.output) == way]
+    def _row(self, result: _Result, failure: str) -> Row:
+        difference = result.difference
         return Row(
             result.probe.batch,
             result.probe.length,
-            *way,
+            result.runner,
+            result.mode,
+            result.output,
             difference.error,
             difference.relative,
             difference.top1,
             difference.kl,
             first_step=None if self.limit is None else difference.first_step_over(self.limit),
-            failure=self.criterion.excess(difference, peers),
+            failure=failure,
+            inputs=result.probe.kind if isinstance(result.probe, Probe) else "",
         )
 
     def _compare_layers(self, original: "Original", results: Sequence[_Result]) -> None:
         """An error that is small at the outputs, behind a residual, is large at the module that makes it."""
         from seqx.parity import layers
 
+        judge = self.judge
+        assert judge
         for runner in dict.fromkeys(result.runner for result in results):
             failed = [
                 result.probe
                 for result, row in zip(results, self.report.rows, strict=True)
                 if row.runner == runner and not row.passed and (row.mode == ONE_PASS or self.manifest.step_batch)
+                if isinstance(result.probe, Probe)
             ]
-            probe = layers.largest_affordable(self.manifest, [p for p in self.probes if p in failed] or self.probes)
+            probe = layers.largest_affordable(
+                self.manifest, [p for p in self.probes if p in failed] or failed[:1] or self.probes
+            )
             self.progress(f"Comparing modules at batch {probe.batch}, length {probe.length} ({runner})")
             taps = layers.affordable_taps(self.manifest, probe)
             outputs = {spec.name for spec in self.manifest.outputs} | {spec.present for spec in self.manifest.states}
-            graph = with_outputs(self.file.path, sorted({tap.value for tap in taps} - outputs))
             try:
+                graph = with_outputs(self.file.path, sorted({tap.value for tap in taps} - outputs))
                 engine = OnnxEngine(self.file, self.device, self.threads, runner == "kernels", graph)
                 values = layers.tapped_values(engine, taps, probe)
-            except Exception:
-                if not failed:
-                    raise
-                continue  # the graph does not run, which the rows already say
+            except Exception as error:  # if the graph itself does not run, the rows say so
+                self.report.notes.append(f"No module was compared ({runner}). {cause_of(error)}")
+                continue
             differences = layers.compare_modules(original, values, probe)
-            if any(map(self._may_be_rounding, differences.values())) and self.precise:
-                for tap, double in layers.compare_modules(self.precise, values, probe).items():
-                    if tap in differences and self._may_be_rounding(differences[tap]):
-                        differences[tap] = self._better(differences[tap], double)
+            if any(map(judge.may_be_rounding, differences.values())) and judge.precise:
+                for tap, double in layers.compare_modules(judge.precise, values, probe).items():
+                    if tap in differences and judge.may_be_rounding(differences[tap]):
+                        differences[tap] = judge.better(differences[tap], double)
             for tap, difference in differences.items():
                 step = None if self.limit is None else difference.first_step_over(self.limit)
                 passed = self.limit is None or difference.within(self.limit)
                 self.report.layers.append(Layer(tap.module, runner, difference.relative, step, passed))
+            if not differences:
+                self.report.notes.append(f"No module was compared ({runner}): none gives a tensor like the file's.")
             del engine, values
-        if not self.report.layers:
-            self.report.notes.append("No module could be compared: this model's modules differ from those exported.")
 
 
 def _repeats(original: "Original", probe: Probe) -> bool:

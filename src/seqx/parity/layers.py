@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -61,7 +61,7 @@ def tapped_values(engine: OnnxEngine, taps: Sequence[Tap], probe: Probe) -> dict
 
 
 def compare_modules(original: Original | Precise, values: dict[Tap, np.ndarray], probe: Probe) -> dict[Tap, Difference]:
-    """Taps whose module is missing, or returns another shape, are left out."""
+    """Taps whose module is missing, or whose result cannot be compared, as a nested tensor cannot, are left out."""
     taps = {(tap.module, tap.call): tap for tap in values}
     calls: Counter[str] = Counter()
     differences = {}
@@ -69,15 +69,18 @@ def compare_modules(original: Original | Precise, values: dict[Tap, np.ndarray],
     def hook(name: str, module: torch.nn.Module, arguments: Any, result: Any) -> None:
         tap = taps.get((name, calls[name]))
         calls[name] += 1
-        tensor = next((leaf for _, leaf in calling.leaves(result) if isinstance(leaf, torch.Tensor)), None)
-        if tap and tensor is not None and tuple(tensor.shape) == values[tap].shape:
-            # At once, since later code may write into the tensor.
-            differences[tap] = compare(values[tap], tensor.detach().cpu().numpy(), tap.shape)
+        with suppress(Exception):  # a module may return anything
+            tensor = next(leaf for _, leaf in calling.leaves(result) if isinstance(leaf, torch.Tensor))
+            if tap and tuple(tensor.shape) == values[tap].shape:
+                # At once, since later code may write into the tensor.
+                differences[tap] = compare(values[tap], tensor.detach().cpu().numpy(), tap.shape)
 
     names = {tap.module for tap in values}
     with ExitStack() as hooks:
         for name, module in original.model.named_modules():
-            if name in names and not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                hooks.enter_context(module.register_forward_hook(partial(hook, name)))
-        original(*probe.inputs)
+            if name in names:
+                with suppress(RuntimeError):  # a scripted module takes no hooks
+                    hooks.enter_context(module.register_forward_hook(partial(hook, name)))
+        with suppress(Exception):  # hooks can turn a model from the path on which it has just run
+            original(*probe.inputs)
     return {tap: differences[tap] for tap in values if tap in differences}

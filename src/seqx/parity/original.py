@@ -37,6 +37,12 @@ class Original:
             outputs.append(value.detach().cpu().numpy().copy())
         return tuple(outputs)
 
+    def example_inputs(self) -> tuple[np.ndarray, ...] | None:
+        if self._example is None:
+            return None
+        tensors = (calling.follow(self._example, spec.route) for spec in self.manifest.inputs)
+        return tuple(np.array(tensor.numpy(force=True), order="C") for tensor in tensors)
+
     def _first_row(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [
             np.take(array, [0], spec.shape.index(BATCH)) if BATCH in spec.shape else array

@@ -5,6 +5,7 @@
     integers    token ids, or whole numbers in the example's range
     normal      floats with the example's mean and spread
     uniform     floats in the example's range, where they all have one sign
+    features    floats with each feature's own mean and spread, or range, where those differ
     increasing  positions or timestamps
     padding     a mask that keeps each row's first (or last) steps
     triangle    a mask over two time axes, such as a causal one
@@ -14,26 +15,48 @@
     constant    one value that no other could stand for
 
 Recorded cases depend on what each kind draws, so a kind never changes. Add a new one instead.
+A sampler may also list the example's special values, which only `draw_special` uses.
 """
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from seqx.errors import InputError
 from seqx.parity.draws import Draws
+from seqx.parity.features import describe_features, draw_features
+from seqx.parity.special_values import find_special, holds, place_special
 from seqx.runtime.manifest import BATCH, TIME, Input, Manifest, concrete
 
 Sampler = dict[str, Any]
 
 _MASK_NAME = re.compile("mask|pad|valid", re.IGNORECASE)
+_MEASURES = ("normal", "uniform", "features")  # the kinds whose values could as well be larger or smaller
 _HUGE = 1e4  # at this size and beyond, the second value of a two-valued input hides a step
 
 
 def describe(example: np.ndarray, spec: Input, synthetic: bool) -> Sampler:
     """How to draw inputs like this one. A `synthetic` example holds random values, which say nothing."""
     example = np.asarray(example)
+    if synthetic:
+        return _kind(example, spec, synthetic) | {"synthetic": True}
+    sampler = _kind(example, spec, synthetic)
+    if sampler["kind"] not in ("integers", "increasing", *_MEASURES):
+        return sampler
+    special = find_special(example, spec)
+    if sampler["kind"] in _MEASURES:
+        usual = np.abs(example.astype(np.float64)) < 1e30
+        ordinary = usual & ~np.any([holds(example, each["value"]) for each in special], axis=0)
+        if len(np.unique(example[ordinary])) > 1:  # or else the special values are all that there is to go by
+            usual = ordinary
+        sampler = describe_features(example, usual, spec.shape) or _floats(example[usual], TIME in spec.shape)
+    return sampler | {"special": special} if special else sampler
+
+
+def _kind(example: np.ndarray, spec: Input, synthetic: bool) -> Sampler:
     kind, timed = example.dtype.kind, TIME in spec.shape
     if not example.size:
         return {"kind": "constant", "value": 0}
@@ -55,13 +78,63 @@ def draw(manifest: Manifest, batch: int, length: int, seed: int = 0) -> tuple[np
     arrays = []
     for index, spec in enumerate(manifest.inputs):
         shape = concrete(spec.shape, batch, length)
-        sampler = spec.sampler or describe(np.zeros(shape, spec.dtype), spec, synthetic=True)
-        try:
-            values = _draw(sampler, spec, shape, length, Draws(seed, batch, length, index))
+        with _readable(spec):
+            values = _draw(_sampler(spec), spec, shape, length, Draws(seed, batch, length, index))
             arrays.append(np.broadcast_to(values, shape).astype(spec.dtype, order="C"))
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"The manifest is damaged or newer: cannot draw {spec.name} from {sampler}.") from error
     return tuple(arrays)
+
+
+def draw_special(
+    manifest: Manifest, batch: int, length: int, seed: int = 0, finite: bool = False
+) -> tuple[np.ndarray, ...]:
+    """As `draw`, with the example's special values where they belong. `finite` leaves out NaN and infinities."""
+    arrays, draws = draw(manifest, batch, length, seed), Draws("special", seed, batch, length)
+    kept = _unpadded_lengths(manifest, arrays)
+    if kept is None:
+        kept = _lengths(draws, (batch,), length)
+        kept[-1] = min(kept[-1], max(1, length * 2 // 3))
+    for spec, array in zip(manifest.inputs, arrays, strict=True):
+        with _readable(spec):
+            place_special(array, spec, kept, draws, finite)
+    return arrays
+
+
+def has_special(manifest: Manifest) -> bool:
+    return any(spec.sampler.get("special") for spec in manifest.inputs)
+
+
+def rescaled(manifest: Manifest, arrays: Sequence[np.ndarray], factor: float) -> tuple[np.ndarray, ...] | None:
+    """The inputs with their measures multiplied, but not ids, masks or times. None if there is no measure."""
+    chosen = [_sampler(spec)["kind"] in _MEASURES for spec in manifest.inputs]
+    with np.errstate(over="ignore"):
+        scaled = tuple(np.asarray(a * factor) if measure else a for a, measure in zip(arrays, chosen, strict=True))
+    fits = all(np.isfinite(array).all() for array, measure in zip(scaled, chosen, strict=True) if measure)
+    return scaled if any(chosen) and fits else None
+
+
+def _sampler(spec: Input) -> Sampler:
+    return spec.sampler or _kind(np.zeros(1, spec.dtype), spec, synthetic=True)
+
+
+@contextmanager
+def _readable(spec: Input) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"The manifest is damaged or newer: cannot draw {spec.name} from {spec.sampler!s:.200}."
+        ) from error
+
+
+def _unpadded_lengths(manifest: Manifest, arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Of each row, if a mask or an input of lengths says so. Padding values must agree with it."""
+    for spec, array in zip(manifest.inputs, arrays, strict=True):
+        if spec.sampler.get("kind") == "length" and spec.shape == (BATCH,):
+            return array.astype(np.int64)
+        if spec.sampler.get("kind") == "padding" and BATCH in spec.shape:
+            rows = np.moveaxis(array == float(spec.sampler["keep"]), spec.shape.index(BATCH), 0)
+            return np.rint(rows.reshape(len(rows), -1).mean(1) * array.shape[spec.shape.index(TIME)]).astype(np.int64)
+    return None
 
 
 def _increasing(example: np.ndarray, spec: Input) -> Sampler | None:
@@ -151,6 +224,8 @@ def _draw(sampler: Sampler, spec: Input, shape: tuple[int, ...], length: int, dr
             return number("mean") + number("spread") * draws.normal(shape)
         case "uniform":
             return number("low") + (number("high") - number("low")) * draws.uniform(shape)
+        case "features":
+            return draw_features(sampler, shape, draws)
         case "increasing":
             gaps = number("low") + (number("high") - number("low")) * draws.uniform(shape)
             rising = number("first") + np.cumsum(gaps, times[0]) - np.take(gaps, [0], times[0])

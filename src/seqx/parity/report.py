@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from itertools import groupby
 
 from seqx.runtime.placement import Placement
 from seqx.runtime.records import to_plain
 
 ONE_PASS, CHUNKS = "one pass", "chunks"
+EXAMPLE, SPECIAL, RESCALED = "the example", "special values", "values times "
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Row:
     kl: float | None
     first_step: int | None  # the first that is over the tolerance
     failure: str
+    inputs: str = ""  # their kind in words, unless they are ordinary probes
 
     @property
     def passed(self) -> bool:
@@ -70,6 +71,10 @@ class GpuRun:
     no_replay_reason: str | None
 
 
+def cause_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
 def replay_in_words(no_replay_reason: str | None) -> str:
     return f"is no CUDA graph: {no_replay_reason}" if no_replay_reason else "replays as a CUDA graph"
 
@@ -113,12 +118,14 @@ class Report:
     def table(self) -> tuple[list[str], list[list[str]]]:
         """Headers, and a line for each probe with the worst figures over its outputs and ways of running."""
         logits = any(row.kl is not None for row in self.rows)
-        headers = ["batch", "length", "largest error", "relative", *(["top-1", "KL"] * logits), "result"]
+        headers = ["inputs", "batch", "length", "largest error", "relative", *(["top-1", "KL"] * logits), "result"]
         lines = []
-        ordered = sorted(self.rows, key=lambda row: (row.length, row.batch))
-        for (length, batch), group in groupby(ordered, lambda row: (row.length, row.batch)):
-            rows = list(group)
+        probes: dict[tuple[str, int, int], list[Row]] = {}
+        for row in self.rows:
+            probes.setdefault((row.inputs, row.batch, row.length), []).append(row)
+        for (inputs, batch, length), rows in probes.items():
             line = [
+                inputs or "fresh",
                 str(batch),
                 str(length),
                 f"{max(r.error for r in rows):.1e}",
@@ -141,10 +148,15 @@ class Report:
         lengths, batches = [row.length for row in rows], sorted({row.batch for row in rows})
         ways = [" and ".join(dict.fromkeys(getattr(row, key) for row in rows)) for key in ("mode", "runner")]
         modules = len({layer.module for layer in self.layers})
+        kinds = list(dict.fromkeys(row.inputs for row in rows if row.inputs))
+        factors = [kind.removeprefix(RESCALED) for kind in kinds if kind.startswith(RESCALED)]
+        kinds = [kind for kind in kinds if not kind.startswith(RESCALED)]
+        kinds += [f"{RESCALED}{factors[0]} to {factors[-1]}"] if factors else []
+        ways += [f"also on {', '.join(kinds)}"] if kinds else []
         return [
             f"Passed against {self.against} on {self.device}: the largest error is "
             f"{max(row.relative for row in rows):.1e} of the largest output, and the limit is {self.criterion}.",
-            f"Compared at batch {' and '.join(map(str, batches))}, lengths {min(lengths)} to {max(lengths)}; "
+            f"Compared at batch {', '.join(map(str, batches))}; lengths {min(lengths)} to {max(lengths)}; "
             f"{'; '.join(ways)}{f'; the outputs of {modules} modules' if modules else ''}.",
         ]
 
@@ -162,10 +174,10 @@ class Report:
         lines = [f"The file does not match {self.against} on {self.device}."]
         failed = [row for row in self.rows if not row.passed]
         if failed:
-            row = min(failed, key=lambda row: (row.length, row.batch))
+            row = min(failed, key=lambda row: (bool(row.inputs), row.length, row.batch))
             lines.append(
-                f"{row.output}, at batch {row.batch} and length {row.length} ({row.runner}, {row.mode})"
-                f"{_from_step(row.first_step)}: {row.failure}."
+                f"{row.output}, {row.inputs and f'on {row.inputs} '}at batch {row.batch} and length {row.length} "
+                f"({row.runner}, {row.mode}){_from_step(row.first_step)}: {row.failure}."
             )
             lines.append(
                 f"{len(failed)} of {len(self.rows)} comparisons failed {_only(failed, self.rows)}".strip() + "."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from seqx.parity.report import CHUNKS, ONE_PASS
-from seqx.runtime.inputs import along, select
+from seqx.runtime.inputs import along, read_chunk, select
 from seqx.runtime.manifest import concrete
 from seqx.runtime.session import Session
 from seqx.runtime.state import initial_values
@@ -37,6 +37,12 @@ def run_in(mode: str, session: Session, inputs: Sequence[np.ndarray], batch: int
         for spec, output, piece in zip(manifest.outputs, outputs, pieces, strict=True):
             output[along(spec.shape, steps)] = piece
     return outputs
+
+
+def run_simply(session: Session, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+    """In one pass, if the file has that way of running."""
+    chunk = read_chunk(session.manifest, inputs, {}, None, session.manifest.step_batch or 1)
+    return tuple(run_in(modes(session)[0], session, inputs, chunk.batch, chunk.length))
 
 
 def uneven_chunks(length: int) -> Iterator[slice]:

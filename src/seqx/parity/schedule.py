@@ -1,19 +1,26 @@
-"""Chooses the batches and lengths to probe, as far as the original's time and memory allow."""
+"""Chooses the inputs to probe, as far as the original's time and memory allow."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from seqx.errors import InputError, SeqxError
-from seqx.parity.probes import draw
+from seqx.parity.probes import draw, draw_special, has_special, rescaled
+from seqx.parity.report import EXAMPLE, RESCALED, SPECIAL, cause_of
+from seqx.runtime.inputs import read_chunk, require_ids, select
 from seqx.runtime.manifest import Manifest
 from seqx.runtime.measurement import peak_memory
 
 Reference = Callable[..., tuple[np.ndarray, ...]]
 
+CHECK_SEED = 1  # not that of the recorded cases
+
+_EXAMPLE_BYTES = 1 << 28  # of outputs
+_UNUSUAL_SIZE = (3, 19)
+_FACTORS = (1e-5, 1e-3, 30, 1e3, 1e5)
 _MEMORY = 3 << 30  # what one probe may add to the process
 _SMALL_OUTPUT = 1 << 23
 
@@ -37,6 +44,38 @@ class Probe:
     length: int
     inputs: tuple[np.ndarray, ...]
     expected: tuple[np.ndarray, ...]
+    kind: str = ""  # in words, of any but an ordinary probe
+    rescaled: bool = False
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """What one probe took, and the power of the length by which time and memory grow."""
+
+    length: int
+    seconds: float
+    growth: int
+    output_bytes: int
+    power: float
+
+    def reach(self, effort: Effort) -> tuple[float, str]:
+        """The longest length that the original can afford, and what bounds it."""
+        memory_ratio = min((_MEMORY / self.growth) ** (1 / self.power), effort.output_bytes / self.output_bytes)
+        ratio, bound = min(
+            ((effort.seconds / self.seconds) ** (1 / self.power), f"take more than {effort.seconds:g} s for one probe"),
+            (memory_ratio, "need too much memory"),
+        )
+        return self.length * max(ratio, 1), bound
+
+    def rows(self, length: int, effort: Effort) -> float:
+        """How many rows of a length the original can afford."""
+        ratio = length / self.length
+        work = max(ratio, ratio**self.power)
+        return min(
+            effort.seconds / self.seconds / work,
+            _MEMORY / self.growth / work,
+            effort.output_bytes / self.output_bytes / ratio,
+        )
 
 
 @dataclass
@@ -50,6 +89,7 @@ class Schedule:
     probes: list[Probe] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     _failures: list[tuple[int, int, Exception]] = field(default_factory=list)
+    _cost: _Cost | None = None  # of the longest probe
 
     def run(self, effort: Effort) -> "Schedule":
         for batch, length in effort.short:
@@ -60,13 +100,66 @@ class Schedule:
         self._climb(sorted({self._within_limits(1, length)[1] for length in lengths}), effort)
         if self._failures:
             batch, length, error = self._failures[0]
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            cause = cause_of(error)
             if not self.probes:
                 raise InputError(f"The PyTorch model cannot run on this file's inputs. {cause}") from error
             sizes = ", ".join(f"{batch} x {length}" for batch, length, _ in self._failures)
             self.notes.append(f"Not compared, because the original itself fails, at batch x length {sizes}. {cause}")
         self.probes.sort(key=lambda probe: (probe.length, probe.batch))
         return self
+
+    def add_unusual(self, effort: Effort, example: Sequence[np.ndarray] | None) -> "Schedule":
+        """After `run`: the example, fresh inputs with its special values, and much larger and smaller ones."""
+        manifest = self.manifest
+        if example is not None and not any(spec.sampler.get("synthetic") for spec in manifest.inputs):
+            self._add_example(example, replace(effort, output_bytes=max(effort.output_bytes, _EXAMPLE_BYTES)))
+        size = self._affordable(*_UNUSUAL_SIZE, effort)
+        if has_special(manifest):
+            self._add(SPECIAL, draw_special(manifest, *size, self.seed))
+        usual = draw(
+            manifest, *self._affordable(*_UNUSUAL_SIZE, replace(effort, seconds=effort.seconds / 5)), self.seed
+        )
+        for factor in _FACTORS:
+            if inputs := rescaled(manifest, usual, factor):
+                self._add(f"{RESCALED}{factor:g}", inputs, is_rescaled=True)
+        return self
+
+    def _add_example(self, example: Sequence[np.ndarray], effort: Effort) -> None:
+        try:
+            given = read_chunk(self.manifest, example, {}, None, 1)
+            require_ids(self.manifest, example)
+        except InputError as error:
+            self.notes.append(f"The example was not compared, because the file does not take it. {error}")
+            return
+        batch, length = self._affordable(given.batch, given.length, effort)
+        if length > given.length:
+            self.notes.append(f"The example was not compared, because the file needs at least {length} steps.")
+            return
+        if batch < given.batch or length < given.length:
+            self.notes.append(f"The example was cut to batch {batch} and length {length} for the comparison.")
+        rows = (
+            np.linspace(given.batch - 1, 0, batch).round().astype(int)[::-1]
+        )  # the last is the likeliest to be padded
+        self._add(EXAMPLE, select(self.manifest, example, slice(length), rows))
+
+    def _add(self, kind: str, inputs: Sequence[np.ndarray], is_rescaled: bool = False) -> None:
+        self.progress(f"Running the original on {kind}")
+        chunk = read_chunk(self.manifest, [np.array(array, order="C") for array in inputs], {}, None, 1)
+        batch = self._within_limits(chunk.batch, chunk.length)[0]
+        try:
+            expected = self.original(*chunk.arrays)
+        except Exception as error:  # the user's own code, which is free to turn away values unlike the example's
+            if not is_rescaled:
+                self.notes.append(f"Not compared, because the original itself fails on {kind}. {cause_of(error)}")
+        else:
+            self.probes.append(Probe(batch, chunk.length, tuple(chunk.arrays), expected, kind, is_rescaled))
+
+    def _affordable(self, batch: int, length: int, effort: Effort) -> tuple[int, int]:
+        """Rows are given up before steps."""
+        if self._cost:
+            length = int(min(length, self._cost.reach(effort)[0]))
+            batch = int(min(batch, max(1, self._cost.rows(length, effort))))
+        return self._within_limits(batch, length)
 
     def _within_limits(self, batch: int, length: int) -> tuple[int, int]:
         manifest = self.manifest
@@ -105,7 +198,8 @@ class Schedule:
                 if worthwhile and (probe := self._probe(1, length)):
                     # Wall time overstates the cost on a busy machine, and processor time does with many threads.
                     timings.append((length, min(time.perf_counter() - wall, time.process_time() - cpu)))
-                    reach, bound = _reach(timings, effort, (peak_memory() or 0) - memory, probe)
+                    self._cost = _cost(timings, (peak_memory() or 0) - memory, probe)
+                    reach, bound = self._cost.reach(effort)
                 elif length < wanted:
                     self.notes.append(f"Probes stop at length {timings[-1][0]}: beyond it the original would {bound}.")
                     return
@@ -118,18 +212,10 @@ class Schedule:
             self._probe(3, affordable[-1] * 7 // 8)
 
 
-def _reach(timings: Sequence[tuple[int, float]], effort: Effort, growth: int, probe: Probe) -> tuple[float, str]:
-    """The longest length that the original can afford, and what bounds it."""
-    (length, taken), seconds = timings[-1], effort.seconds
-    taken = max(taken, 1e-6)
+def _cost(timings: Sequence[tuple[int, float]], growth: int, probe: Probe) -> _Cost:
+    length, taken = timings[-1][0], max(timings[-1][1], 1e-6)
     earlier = [timing for timing in timings if 2 * timing[0] <= length]
     power = 1.0
     if earlier and length > 32:
         power = float(np.clip(math.log(taken / max(earlier[-1][1], 1e-6), length / earlier[-1][0]), 1, 3))
-    output_bytes = max(1, sum(array.nbytes for array in probe.expected))
-    memory_ratio = min((_MEMORY / max(growth, 1)) ** (1 / power), effort.output_bytes / output_bytes)
-    ratio, bound = min(
-        ((seconds / taken) ** (1 / power), f"take more than {seconds:g} s for one probe"),
-        (memory_ratio, "need too much memory"),
-    )
-    return length * max(ratio, 1), bound
+    return _Cost(length, taken, max(growth, 1), max(1, sum(array.nbytes for array in probe.expected)), power)

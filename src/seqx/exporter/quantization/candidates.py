@@ -13,10 +13,10 @@ from seqx.exporter.quantization.calibration import observe
 from seqx.exporter.quantization.encoding import Encoded, Moments, encode
 from seqx.exporter.quantization.evaluation import errors_along
 from seqx.exporter.quantization.layers import Layer, find_layers
-from seqx.exporter.quantization.modes import Budget
 from seqx.exporter.quantization.passes import Inputs, batch_and_length, pieces
 from seqx.exporter.quantization.precision import Plan
 from seqx.exporter.quantization.rewrite import Rewriter
+from seqx.parity.criteria import Budget
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.session import Session
 
@@ -77,7 +77,7 @@ class Candidates:
             if (bits := plan[layer.name]) < 32:
                 names = [str(weight.name) for weight in layer.weights]
                 got = pieces(session, inputs, weights=dict(zip(names, self._rounded(layer, bits), strict=True)))
-                shares[layer.name] = min(errors_along(self.manifest, got, expected, size)[0].share_of(budget), _RUINOUS)
+                shares[layer.name] = min(errors_along(self.manifest, budget, got, expected, size)[0].share, _RUINOUS)
         return shares
 
     def _rounded(self, layer: Layer, bits: int) -> list[np.ndarray]:

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from seqx.errors import InputError
-from seqx.exporter.quantization.modes import Budget
 from seqx.exporter.quantization.passes import Piece
 from seqx.parity.comparison import Difference, compare
+from seqx.parity.criteria import Budget
+from seqx.parity.runs import run_simply
+from seqx.parity.schedule import Probe
 from seqx.runtime.inputs import along
 from seqx.runtime.manifest import TIME, Manifest
+from seqx.runtime.session import Session
 
 _COMPARED_VALUES = 1 << 25  # of one output; beyond that, evenly spaced steps stand for the rest
 
@@ -20,13 +23,10 @@ _COMPARED_VALUES = 1 << 25  # of one output; beyond that, evenly spaced steps st
 class Errors:
     """Of the worst output of each kind."""
 
+    share: float  # of the budget; above 1 is over it
     kl: float | None = None  # the mean over positions, in nats
     top1: float | None = None
     relative: float | None = None  # of outputs that are not logits: the error's norm over the output's
-
-    def share_of(self, budget: Budget) -> float:
-        """Above 1 is over budget. It grows as the square of the noise, so layers' shares roughly add up."""
-        return max((self.kl or 0) / (budget.kl or math.inf), ((self.relative or 0) / budget.relative) ** 2)
 
     def __str__(self) -> str:
         kl = [] if self.kl is None else [f"KL {self.kl:.2g}, top-1 agreement {self.top1:.1%}"]
@@ -34,7 +34,12 @@ class Errors:
 
 
 def errors_along(
-    manifest: Manifest, got: Iterable[Piece], expected: Iterable[Piece], size: tuple[int, int], parts: int = 1
+    manifest: Manifest,
+    budget: Budget,
+    got: Iterable[Piece],
+    expected: Iterable[Piece],
+    size: tuple[int, int],
+    parts: int = 1,
 ) -> list[Errors]:
     """For each of some equal parts of the length. `size` is the batch and the length."""
     batch, length = size
@@ -42,10 +47,6 @@ def errors_along(
     for ours, theirs in zip(got, expected, strict=True):
         steps = np.array(ours.steps)
         for index, spec in enumerate(manifest.outputs):
-            if np.isnan(theirs.values[index]).any():
-                raise InputError(
-                    f"The float model's {spec.name} holds NaN on the sample inputs. Give real ones as data."
-                )
             pair = ours.values[index], theirs.values[index]
             if spec.shape.count(TIME) != 1:
                 found[steps[-1] * parts // length][index].append(compare(*pair, spec.shape, spec.logits))
@@ -55,22 +56,40 @@ def errors_along(
                 chosen = np.flatnonzero((steps * parts // length == part) & (steps % stride == 0))
                 cut = along(spec.shape, chosen)  # type: ignore[arg-type]
                 found[part][index].append(compare(pair[0][cut], pair[1][cut], spec.shape, spec.logits))
-    return [_pooled(outputs) for outputs in found if any(outputs)]
+    for index, spec in enumerate(manifest.outputs):
+        differences = [difference for outputs in found for difference in outputs[index]]
+        if any(d.nans for d in differences) and not any(d.finite for d in differences):
+            raise InputError(f"The float model's {spec.name} is all NaN on the sample inputs. Give real ones as data.")
+    return [_pooled(outputs, budget) for outputs in found if any(outputs)]
 
 
-def _pooled(outputs: Sequence[Sequence[Difference]]) -> Errors:
-    kls, agreements, relatives = [], [], []
+def _pooled(outputs: Sequence[Sequence[Difference]], budget: Budget) -> Errors:
+    shares, kls, agreements, relatives = [0.0], [], [], []
     for differences in outputs:
         if any(difference.problem for difference in differences):
+            shares.append(math.inf)
             relatives.append(math.inf)
-        elif scored := [d for d in differences if d.kl is not None]:
-            weights = [d.positions for d in scored]
-            kls.append(float(np.average([d.kl or 0 for d in scored], weights=weights)))
-            agreements.append(float(np.average([d.top1 or 0 for d in scored], weights=weights)))
         elif compared := [d for d in differences if d.positions]:
-            error, size = sum(d.squared_error for d in compared), sum(d.squared_size for d in compared)
-            relatives.append(Difference(0, 1, error, size).relative_norm)
-    return Errors(max(kls, default=None), min(agreements, default=None), max(relatives, default=None))
+            shares.append(float(np.concatenate(budget.shares(compared)).mean()))
+            if budget.in_nats(compared):
+                kls.append(budget.figure(compared, shares[-1]))
+                agreements.append(
+                    float(np.average([d.top1 or 0 for d in compared], weights=[d.positions for d in compared]))
+                )
+            else:
+                relatives.append(budget.figure(compared, shares[-1]))
+    return Errors(max(shares), max(kls, default=None), min(agreements, default=None), max(relatives, default=None))
+
+
+def fails_the_check(session: Session, probes: Sequence[Probe], budget: Budget) -> str:
+    """Why `seqx check` might fail the file on its own probes, or nothing. The check's leeway is left unspent."""
+    specs = session.manifest.outputs
+    found: list[list[Difference]] = [[] for _ in specs]
+    for probe in probes:
+        outputs = run_simply(session, *probe.inputs)
+        for spec, differences, got, expected in zip(specs, found, outputs, probe.expected, strict=True):
+            differences.append(compare(got, expected, spec.shape, spec.logits))
+    return next((reason for differences in found for reason in budget.failures(differences, leeway=1) if reason), "")
 
 
 def perplexity(results: Iterable[Piece], output: int, targets: np.ndarray) -> float:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from seqx.errors import InputError
+from seqx.parity.criteria import Budget
 from seqx.runtime.manifest import Manifest
 
 
@@ -21,20 +22,6 @@ MODES = {
 }
 
 
-@dataclass(frozen=True)
-class Budget:
-    kl: float | None  # for logits, if the model has any
-    relative: float  # for the other outputs
-
-    def __str__(self) -> str:
-        return f"a relative error of {self.relative:g}" if self.kl is None else f"a mean KL of {self.kl:g} nats"
-
-    def for_manifest(self) -> dict[str, str | float]:
-        if self.kl is None:
-            return {"metric": "relative", "budget": self.relative}
-        return {"metric": "kl", "budget": self.kl, "relative_budget": self.relative}
-
-
 def choose_mode(name: str, budget: float | None) -> Mode:
     if name not in MODES:
         raise InputError(f"The mode is int8, int4 or fp16, not {name!r}.")
@@ -46,6 +33,6 @@ def choose_mode(name: str, budget: float | None) -> Mode:
 def budget_for(manifest: Manifest, mode: Mode, given: float | None) -> Budget:
     """`given` is a mean KL if the model has logits, and otherwise a relative error."""
     if not any(spec.logits for spec in manifest.outputs):
-        return Budget(None, given or mode.relative)
+        return Budget(mode.name, None, given or mode.relative)
     kl = given or mode.kl
-    return Budget(kl, mode.relative * math.sqrt(kl / mode.kl))
+    return Budget(mode.name, kl, mode.relative * math.sqrt(kl / mode.kl))

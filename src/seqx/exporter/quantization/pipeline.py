@@ -4,18 +4,21 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from seqx.errors import CheckError, InputError, SeqxError
 from seqx.exporter.quantization.candidates import Candidates
-from seqx.exporter.quantization.evaluation import Errors, errors_along, perplexity
-from seqx.exporter.quantization.modes import Budget, Mode, budget_for, choose_mode
+from seqx.exporter.quantization.evaluation import Errors, errors_along, fails_the_check, perplexity
+from seqx.exporter.quantization.modes import Mode, budget_for, choose_mode
 from seqx.exporter.quantization.passes import Inputs, batch_and_length, pieces
 from seqx.exporter.quantization.precision import MOST_GROWTH, Plan, first_plan, promoted
 from seqx.exporter.quantization.report import Accuracy, Change, QuantizationReport
 from seqx.exporter.quantization.samples import Samples, gather, language_model
 from seqx.parity.checker import check
+from seqx.parity.runs import run_simply
+from seqx.parity.schedule import CHECK_SEED, FULL, Probe, Schedule
 from seqx.runtime.files import PathLike, model_bytes, replacing, weights_beside
 from seqx.runtime.inputs import select
 from seqx.runtime.measurement import measure
@@ -96,7 +99,7 @@ class _Quantization:
         progress: Callable[[str], None],
     ) -> None:
         self.file, self.manifest, self.mode = file, file.manifest, mode
-        self.budget: Budget = budget_for(file.manifest, mode, budget)
+        self.budget = budget_for(file.manifest, mode, budget)
         self.draft, self.threads, self.progress = draft, threads, progress
         self.original = Session(file.path, threads=threads)
 
@@ -133,31 +136,43 @@ class _Quantization:
         plan, harm = first, None
         while True:
             kept = {name: bits for name, bits in plan.items() if bits != first[name]}
-            record = {"mode": self.mode.name, **self.budget.for_manifest(), "promoted": kept}
+            record = {**self.budget.for_manifest(), "promoted": kept}
             candidates.write(plan, record, inline, self.draft)
             self.progress("Measuring the error")
             session = Session(self.draft, threads=self.threads)
             accuracy = self._accuracy(session, samples)
-            worst = max(accuracy.held_out, accuracy.random, *accuracy.drift, key=lambda e: e.share_of(self.budget))
-            share, reason = worst.share_of(self.budget), f"The best that it reached is: {worst}."
+            worst = max(accuracy.held_out, accuracy.random, *accuracy.drift, key=lambda e: e.share)
+            share, reason = worst.share, f"The best that it reached is: {worst}."
             if share <= 1:
-                replay = (
-                    check(self.draft, threads=self.threads, progress=self.progress) if self.manifest.cases else None
-                )
-                if replay is None or replay.passed:
+                if not (objection := self._objection(session, out)):
                     return plan, accuracy, session
-                share, reason = 1.5, replay.summary().replace(str(self.draft), str(out))
+                share, reason, worst = 1.5, objection, accuracy.random
             del session  # it may hold the draft's weights open
             probe = samples.random if worst is accuracy.random else samples.held_out
             harm = harm or candidates.harm(first, self._shortened(probe, 2, _SENSITIVITY_STEPS), self.budget)
             better = promoted(candidates.layers, first, plan, harm, _AIM / share)
             if better == plan:
                 raise CheckError(
-                    f"{self.mode.name} cannot meet the budget, {self.budget}, even with {MOST_GROWTH - 1:.0%} more "
-                    f"bytes for the most sensitive layers, so {out} was not written.\n{reason}\n"
+                    f"{self.mode.name} cannot meet the budget, {self.budget.amount}, even with "
+                    f"{MOST_GROWTH - 1:.0%} more bytes for the most sensitive layers, so {out} was not written.\n"
+                    f"{reason}\n"
                     "Choose a mode with more bits or a larger budget, or give real inputs as data."
                 )
             plan = better
+
+    def _objection(self, session: Session, out: Path) -> str:
+        """Why `seqx check` could fail the draft, against the model or against its recorded cases."""
+        self.progress("Comparing on the check's probes")
+        if reason := fails_the_check(session, self._check_probes, self.budget):
+            return f"On the inputs that seqx check draws, {reason}."
+        if self.manifest.cases and not (replay := check(self.draft, threads=self.threads, progress=self.progress)):
+            return replay.summary().replace(str(self.draft), str(out))
+        return ""
+
+    @cached_property
+    def _check_probes(self) -> list[Probe]:
+        """The float file stands for the model, against which it was checked."""
+        return Schedule(partial(run_simply, self.original), self.manifest, CHECK_SEED).run(FULL).probes
 
     def _shortened(self, inputs: Inputs, rows: int, steps: int) -> Inputs:
         return select(self.manifest, inputs, slice(max(steps, self.manifest.min_length)), slice(rows))
@@ -165,7 +180,8 @@ class _Quantization:
     def _accuracy(self, session: Session, samples: Samples) -> Accuracy:
         def errors(inputs: Inputs, parts: int = 1) -> list[Errors]:
             size = batch_and_length(self.manifest, inputs)
-            return errors_along(self.manifest, pieces(session, inputs), pieces(self.original, inputs), size, parts)
+            got, expected = pieces(session, inputs), pieces(self.original, inputs)
+            return errors_along(self.manifest, self.budget, got, expected, size, parts)
 
         steps = batch_and_length(self.manifest, samples.long)[1]
         return Accuracy(errors(samples.held_out)[0], errors(samples.random)[0], tuple(errors(samples.long, 4)), steps)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from seqx.exporter.quantization.evaluation import Errors
-from seqx.exporter.quantization.modes import Budget
+from seqx.parity.criteria import Budget
 
 _FORMATS = {4: "4 bits", 6: "6 bits", 8: "8 bits", 16: "float16", 32: "float32"}
 
@@ -50,7 +50,7 @@ class QuantizationReport:
             "Size": f"{self.size.after / 1e6:.3g} MB, {self.size.ratio:.1%} of {self.size.before / 1e6:.3g} MB",
             "Speed": ", ".join(f"{k} {s.after:,.0f} tokens/s ({s.ratio:.2f}x)" for k, s in speeds.items() if s),
             "Layers": ", ".join(f"{n} at {name}" for n, name in zip(counts, _FORMATS.values(), strict=True) if n),
-            "Budget": f"{self.budget}, met",
+            "Budget": f"{self.budget.amount}, met",
             "Held out": f"{accuracy.held_out}, on {self.data}",
             "Random inputs": str(accuracy.random),
             "Drift": f"{', '.join(f'{error:.2g}' for error in drift)}, by quarter of {accuracy.drift_steps} steps",

@@ -7,10 +7,10 @@ import numpy as np
 
 from seqx.errors import InputError
 from seqx.exporter.quantization.passes import Inputs, batch_and_length
-from seqx.parity.probes import draw
+from seqx.parity.probes import draw, draw_special
 from seqx.runtime.files import read_arrays
-from seqx.runtime.inputs import read_chunk, require_ids, require_length, select
-from seqx.runtime.manifest import BATCH, TIME, Manifest
+from seqx.runtime.inputs import along, read_chunk, require_ids, select
+from seqx.runtime.manifest import BATCH, TIME, Input, Manifest
 from seqx.runtime.session import Session
 from seqx.runtime.text import Tokenizer
 
@@ -49,7 +49,7 @@ def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool)
             source, ids = "the model's own text", _sample(session, rows, window)
         else:
             source = "random inputs"
-        inputs = draw(manifest, rows, window, _SEED) if ids is None else _with_ids(manifest, ids)
+        inputs = _like_the_example(manifest, rows, window) if ids is None else _with_ids(manifest, ids)
         cut = -(-batch_and_length(manifest, inputs)[0] * 2 // 3)
         calibration, held_out = (select(manifest, inputs, slice(None), part) for part in (slice(cut), slice(cut, None)))
     length = _fitted(manifest, DRIFT_STEPS)
@@ -78,6 +78,15 @@ def _token_input(manifest: Manifest) -> int | None:
 
 def _fitted(manifest: Manifest, length: int) -> int:
     return max(min(length, manifest.max_length or length), manifest.min_length)
+
+
+def _like_the_example(manifest: Manifest, rows: int, length: int) -> Inputs:
+    """Every other row has the example's special values, since a sentinel can be far larger than the rest."""
+    inputs, marked = draw(manifest, rows, length, _SEED), draw_special(manifest, rows, length, _SEED, finite=True)
+    for spec, array, special in zip(manifest.inputs, inputs, marked, strict=True):
+        odd = along(spec.shape, slice(None), slice(1, None, 2))
+        array[odd] = special[odd]
+    return inputs
 
 
 def _with_ids(manifest: Manifest, ids: np.ndarray) -> list[np.ndarray]:
@@ -135,20 +144,44 @@ def _arrays(manifest: Manifest, path: Path) -> Inputs:
     loaded = read_arrays(path)
     if isinstance(loaded, dict) and len(loaded) == len(manifest.inputs) == 1:
         (loaded,) = loaded.values()
-    positional, named = ((), loaded) if isinstance(loaded, dict) else ((loaded,), {})
+    if isinstance(loaded, dict):
+        specs = {spec.name: spec for spec in manifest.inputs}
+        positional, named = [], {name: _with_batch(specs.get(name), array) for name, array in loaded.items()}
+    else:
+        positional, named = [_with_batch(manifest.inputs[0], loaded)], {}
     try:
         chunk = read_chunk(manifest, positional, named, None, 1)
         require_ids(manifest, chunk.arrays)
-        require_length(manifest, chunk.length)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     if chunk.length < manifest.min_length or chunk.batch < 2 > chunk.length // manifest.min_length:
         raise InputError(f"{path} is too short to calibrate on one part of it and measure on another.")
     if not all(np.isfinite(array).all() for array in chunk.arrays):
         raise InputError(f"{path} holds NaN or infinity.")
-    rows = min(chunk.batch, max(3, _TEXT_ROWS * _WINDOW // chunk.length))
-    chosen = np.linspace(0, chunk.batch - 1, rows).astype(int)
-    return select(manifest, chunk.arrays, slice(_TEXT_ROWS * _WINDOW), chosen)
+    arrays, batch, length = chunk[:3]
+    if batch == 1 and all(BATCH in spec.shape and spec.shape.count(TIME) == 1 for spec in manifest.inputs):
+        arrays, batch, length = _as_rows(manifest, arrays, length)
+    rows = min(batch, max(3, _TEXT_ROWS * _WINDOW // length))
+    chosen = np.linspace(0, batch - 1, rows).astype(int)
+    return select(manifest, arrays, slice(_fitted(manifest, _TEXT_ROWS * _WINDOW)), chosen)
+
+
+def _with_batch(spec: Input | None, array: np.ndarray) -> np.ndarray:
+    """An array with no batch axis, such as a corpus of tokens, is one row."""
+    lacks_it = spec is not None and BATCH in spec.shape and array.ndim == len(spec.shape) - 1
+    return np.expand_dims(array, spec.shape.index(BATCH)) if spec and lacks_it else array
+
+
+def _as_rows(manifest: Manifest, arrays: list[np.ndarray], length: int) -> tuple[list[np.ndarray], int, int]:
+    """One row as windows, if it is too long for the model, or tokens enough for three. Also their count and length."""
+    window = _fitted(manifest, _WINDOW)
+    if length <= (manifest.max_length or length) and (_token_input(manifest) is None or length < 3 * window):
+        return arrays, 1, length
+    count = min(length // window, _TEXT_ROWS)
+    starts = np.linspace(0, length // window - 1, count).astype(int) * window
+    windows = [select(manifest, arrays, slice(start, start + window)) for start in starts]
+    parts = zip(manifest.inputs, zip(*windows, strict=True), strict=True)
+    return [np.concatenate(rows, spec.shape.index(BATCH)) for spec, rows in parts], count, window
 
 
 def _halves(manifest: Manifest, inputs: Inputs) -> tuple[Inputs, Inputs]:
