@@ -69,10 +69,11 @@ def test_chunks_and_batch_mates_change_no_bit(mode, quantized, ids):
 
 def test_what_is_fused_stored_once_and_left_in_float32(quantized, full):
     graph = onnx.load(quantized("int4").path).graph
-    assert op_types(graph) == ["Gather", "QuantizedEmbedding", "QuantizedMamba", "QuantizedMamba", "QuantizedLinear"]
+    computing = [kind for kind in op_types(graph) if kind not in ("Less", "Where")]  # those two reject a negative id
+    assert computing == ["Gather", "QuantizedEmbedding", "QuantizedMamba", "QuantizedMamba", "QuantizedLinear"]
     assert sum(tensor.data_type == onnx.TensorProto.UINT8 for tensor in graph.initializer) == 2 * 4 + 1
     before, after = ({tensor.name: tensor for tensor in g.initializer} for g in (onnx.load(full).graph, graph))
-    assert all(after[name] == before[name] for name in graph.node[2].input[13:18])  # the convolution's and the scan's
+    assert all(after[name] == before[name] for name in graph.node[-2].input[13:18])  # of the convolution and the scan
     assert GenerationSession(quantized("int4").path).manifest.outputs[0].last_of is not None
 
 
