@@ -93,6 +93,13 @@ def test_a_padding_id_keeps_its_side(pad, direction):
     assert (padded[:, :-1] <= padded[:, 1:]).all() and padded[-1, -1] and not padded[:, 0].any()
 
 
+def test_a_large_example_keeps_its_scales_and_padding():
+    example = normal(2, 9000, 64) * np.float32([100] + [1] * 63)
+    example[1, -2:] = -7
+    drawn = like(example, shape=(*SEQUENCE, 64), drawing=draw_special)
+    assert (drawn[-1, -1] == -7).all() and drawn[0, :, 0].std() > 50 * drawn[0, :, 1].std()
+
+
 def test_padding_agrees_with_the_mask():
     ids = np.array([[15, 16, 17, 18], [25, 26, 9, 9]])
     manifest = Manifest((described(ids, "ids", vocabulary=30_000), described(ids != 9, "mask")), (OUTPUT,))

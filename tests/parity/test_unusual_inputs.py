@@ -8,7 +8,6 @@ from exporting import Lambda, noise
 from torch import nn
 
 import seqx
-from seqx.parity.original import Original
 
 X = noise(2, 12, 4)
 
@@ -36,9 +35,18 @@ def doubling(tmp_path_factory):
 def test_the_example_is_compared_at_its_own_size(doubling):
     assert {(row.batch, row.length) for row in doubling.report.rows if row.inputs == "the example"} == {(5, 37)}
     model = of(lambda x: (2.01 if x.shape[:2] == (5, 37) else 2) * x)
-    original = Original(model, doubling.manifest, {"x": noise(5, 37, 4)})
-    report = seqx.check(doubling.path, original, quick=True)
+    report = seqx.check(doubling.path, model, example_inputs=(noise(5, 37, 4),), quick=True)
     assert failing(report) == {"the example"} and "on the example at batch 5 and length 37" in report.summary()
+
+
+def test_an_example_that_cannot_be_compared_is_named(doubling):
+    for model, example, message in [
+        (None, X, "only with the PyTorch model"),
+        (of(abs), {"x": 3}, "no tensor for x"),
+        (of(abs), X[..., :2], "must have the shape"),
+    ]:
+        with pytest.raises(seqx.InputError, match=message):
+            seqx.check(doubling.path, model, example_inputs=example, quick=True)
 
 
 def test_the_example_is_cut_to_the_files_limits(tmp_path):
@@ -129,3 +137,16 @@ def test_ill_conditioned_outputs_excuse_no_others(tmp_path):
     seqx.export(mixing(beside_a_sine(1e9)), (noise(2, 12, 32),), tmp_path / "m.onnx", max_length=20)
     report = seqx.check(tmp_path / "m.onnx", mixing(beside_a_sine(500), Reordered), quick=True)
     assert "values times 1000" in failing(report)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_whose_padded_rows_become_nested_tensors(tmp_path):
+    def forward(self, x):
+        padded = (x == 0).all(-1)
+        return self.encoder(x, src_key_padding_mask=padded).masked_fill(padded[..., None], 0)
+
+    torch.manual_seed(0)
+    model = Lambda(forward, encoder=nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1))
+    seqx.export(model.eval(), (marked(0),), tmp_path / "m.onnx", max_length=20)
+    report = seqx.check(tmp_path / "m.onnx", model)
+    assert report.passed and "special values" in report.summary(), report.summary()

@@ -50,6 +50,7 @@ def check(
     path: PathLike,
     model: Any = None,
     *,
+    example_inputs: Any = None,
     quick: bool = False,
     device: str = "cpu",
     tolerance: float | None = None,
@@ -59,13 +60,16 @@ def check(
 ) -> Report:
     """Compare a file with a `torch.nn.Module` on fresh inputs, or with no model, replay its recorded cases.
 
+    `example_inputs`, in the form that `export` takes, are compared too.
     `tolerance` is a share of the largest output: by default 1e-4, or for a quantised file its own budget.
     A `quick` check goes to a few hundred steps, and looks inside the graph only after a failure.
     On a GPU it also says where each node ran, and compares PyTorch and the file on both devices.
     """
+    if example_inputs is not None and model is None:
+        raise InputError("An example can be compared only with the PyTorch model. Give that too.")
     checking = _Check(path, model, device, tf32, tolerance, threads, progress or (lambda stage: None))
     with torch_tf32(tf32) if checking.runs_pytorch_on_a_gpu else nullcontext():
-        return checking.run(quick)
+        return checking.run(quick, example_inputs)
 
 
 @dataclass(frozen=True)
@@ -113,10 +117,10 @@ class _Check:
             return False
         return self.device.is_gpu or any(tensor.is_cuda for tensor in self.original.model.parameters())
 
-    def run(self, quick: bool) -> Report:
+    def run(self, quick: bool, example: Any) -> Report:
         # Opened first, so that a missing GPU is reported before the original's slow runs.
         session = self._open(self.device)
-        probes = self._probes(quick)
+        probes = self._probes(quick, example)
         results = self._compare_all(session, probes)
         kernels = session.kernels
         del session  # one copy of the weights at a time
@@ -200,16 +204,18 @@ class _Check:
             raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         return model if isinstance(model, Original) else Original(model, self.manifest)
 
-    def _probes(self, quick: bool) -> Sequence[Probe | Case]:
+    def _probes(self, quick: bool, example: Any) -> Sequence[Probe | Case]:
         if self.original is None:
             if not self.manifest.cases:
                 raise InputError(f"{self.file.path} holds no recorded cases. Give the PyTorch model to compare with.")
             return recorded(self.manifest)
-        effort = QUICK if quick else FULL
+        effort, example = QUICK if quick else FULL, self.original.example_inputs(example)
         schedule = Schedule(self.original, self.manifest, CHECK_SEED, self.progress).run(effort)
         self.probes = list(schedule.probes)
+        if example is not None:
+            schedule.add_example(effort, example)
         if self.limit is not None:  # a budget is for inputs like those on which it was met
-            schedule.add_unusual(effort, self.original.example_inputs())
+            schedule.add_unusual(effort)
         self.report.notes += schedule.notes
         if any(np.isnan(array).any() for probe in self.probes for array in probe.expected):
             self.report.notes.append("The original gives NaN on some fresh inputs, and there the file must too.")

@@ -11,7 +11,7 @@ import numpy as np
 from seqx.parity.draws import Draws
 from seqx.runtime.manifest import Shape
 
-_MOST_FEATURES = 4096
+_MOST_FEATURES = 1 << 14
 _FEWEST_VALUES = 4  # the mean of fewer would be the data itself
 _BEYOND_CHANCE = 5  # standard errors
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqx.errors import InputError
 from seqx.parity import calling
 from seqx.parity.adjustments import adjusted
 from seqx.parity.namespaces import Namespace, namespaces_used
@@ -37,11 +38,19 @@ class Original:
             outputs.append(value.detach().cpu().numpy().copy())
         return tuple(outputs)
 
-    def example_inputs(self) -> tuple[np.ndarray, ...] | None:
-        if self._example is None:
+    def example_inputs(self, given: Any = None) -> tuple[np.ndarray, ...] | None:
+        """The file's inputs among some arguments of `forward`. By default, among those of a real example."""
+        if given is not None:
+            named = calling.name_arguments(self.model, given if isinstance(given, tuple | list | Mapping) else (given,))
+        elif self._example is None or any(spec.sampler.get("synthetic") for spec in self.manifest.inputs):
             return None
-        tensors = (calling.follow(self._example, spec.route) for spec in self.manifest.inputs)
-        return tuple(np.array(tensor.numpy(force=True), order="C") for tensor in tensors)
+        else:
+            named = dict(self._example)
+        found = dict(calling.leaves(named))
+        for spec in self.manifest.inputs:
+            if not isinstance(found.get(tuple(spec.route)), torch.Tensor | np.ndarray):
+                raise InputError(f"The example has no tensor for {spec.name}, which the file takes.")
+        return tuple(torch.as_tensor(found[tuple(spec.route)]).numpy(force=True) for spec in self.manifest.inputs)
 
     def _first_row(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [

@@ -35,6 +35,7 @@ Sampler = dict[str, Any]
 
 _MASK_NAME = re.compile("mask|pad|valid", re.IGNORECASE)
 _MEASURES = ("normal", "uniform", "features")  # the kinds whose values could as well be larger or smaller
+_STUDIED_VALUES = 1 << 20
 _HUGE = 1e4  # at this size and beyond, the second value of a two-valued input hides a step
 
 
@@ -46,14 +47,28 @@ def describe(example: np.ndarray, spec: Input, synthetic: bool) -> Sampler:
     sampler = _kind(example, spec, synthetic)
     if sampler["kind"] not in ("integers", "increasing", *_MEASURES):
         return sampler
+    example = _thinned(example, spec)
     special = find_special(example, spec)
     if sampler["kind"] in _MEASURES:
         usual = np.abs(example.astype(np.float64)) < 1e30
         ordinary = usual & ~np.any([holds(example, each["value"]) for each in special], axis=0)
         if len(np.unique(example[ordinary])) > 1:  # or else the special values are all that there is to go by
             usual = ordinary
-        sampler = describe_features(example, usual, spec.shape) or _floats(example[usual], TIME in spec.shape)
+        sampler = describe_features(example, usual, spec.shape) or _floats(
+            example[usual] if usual.any() else example, TIME in spec.shape
+        )
     return sampler | {"special": special} if special else sampler
+
+
+def _thinned(example: np.ndarray, spec: Input) -> np.ndarray:
+    """Of a large example, evenly spaced steps and rows, with the two at each end."""
+    for name in (TIME, BATCH):
+        if name in spec.shape and example.size > _STUDIED_VALUES:
+            axis = spec.shape.index(name)
+            size = example.shape[axis]
+            spaced = np.arange(0, size, -(-example.size // _STUDIED_VALUES))
+            example = example.take(np.union1d(spaced, np.array([1, -2, -1]) % size), axis)
+    return example
 
 
 def _kind(example: np.ndarray, spec: Input, synthetic: bool) -> Sampler:
@@ -107,7 +122,10 @@ def rescaled(manifest: Manifest, arrays: Sequence[np.ndarray], factor: float) ->
     """The inputs with their measures multiplied, but not ids, masks or times. None if there is no measure."""
     chosen = [_sampler(spec)["kind"] in _MEASURES for spec in manifest.inputs]
     with np.errstate(over="ignore"):
-        scaled = tuple(np.asarray(a * factor) if measure else a for a, measure in zip(arrays, chosen, strict=True))
+        scaled = tuple(
+            np.asarray(a * np.float64(factor), a.dtype) if measure else a
+            for a, measure in zip(arrays, chosen, strict=True)
+        )
     fits = all(np.isfinite(array).all() for array, measure in zip(scaled, chosen, strict=True) if measure)
     return scaled if any(chosen) and fits else None
 
@@ -150,7 +168,7 @@ def _increasing(example: np.ndarray, spec: Input) -> Sampler | None:
 
 
 def _mask(example: np.ndarray, spec: Input) -> Sampler | None:
-    values, named = np.unique(example).tolist(), bool(_MASK_NAME.search(spec.name))
+    values, named = np.unique(example)[:3].tolist(), bool(_MASK_NAME.search(spec.name))
     if len(values) == 2 and values[1] == 0 and values[0] <= -_HUGE:
         choices = [(0, values[0])]
     elif not set(values) <= {0, 1}:

@@ -108,11 +108,9 @@ class Schedule:
         self.probes.sort(key=lambda probe: (probe.length, probe.batch))
         return self
 
-    def add_unusual(self, effort: Effort, example: Sequence[np.ndarray] | None) -> "Schedule":
-        """After `run`: the example, fresh inputs with its special values, and much larger and smaller ones."""
+    def add_unusual(self, effort: Effort) -> None:
+        """After `run`: fresh inputs with the example's special values, and much larger and smaller ones."""
         manifest = self.manifest
-        if example is not None and not any(spec.sampler.get("synthetic") for spec in manifest.inputs):
-            self._add_example(example, replace(effort, output_bytes=max(effort.output_bytes, _EXAMPLE_BYTES)))
         size = self._affordable(*_UNUSUAL_SIZE, effort)
         if has_special(manifest):
             self._add(SPECIAL, draw_special(manifest, *size, self.seed))
@@ -122,12 +120,13 @@ class Schedule:
         for factor in _FACTORS:
             if inputs := rescaled(manifest, usual, factor):
                 self._add(f"{RESCALED}{factor:g}", inputs, is_rescaled=True)
-        return self
 
-    def _add_example(self, example: Sequence[np.ndarray], effort: Effort) -> None:
+    def add_example(self, effort: Effort, example: Sequence[np.ndarray]) -> None:
+        """After `run`: as much of the example as the file takes and the original can afford."""
+        effort = replace(effort, output_bytes=max(effort.output_bytes, _EXAMPLE_BYTES))
+        given = read_chunk(self.manifest, example, {}, None, 1)
         try:
-            given = read_chunk(self.manifest, example, {}, None, 1)
-            require_ids(self.manifest, example)
+            require_ids(self.manifest, given.arrays)
         except InputError as error:
             self.notes.append(f"The example was not compared, because the file does not take it. {error}")
             return
@@ -140,7 +139,7 @@ class Schedule:
         rows = (
             np.linspace(given.batch - 1, 0, batch).round().astype(int)[::-1]
         )  # the last is the likeliest to be padded
-        self._add(EXAMPLE, select(self.manifest, example, slice(length), rows))
+        self._add(EXAMPLE, select(self.manifest, given.arrays, slice(length), rows))
 
     def _add(self, kind: str, inputs: Sequence[np.ndarray], is_rescaled: bool = False) -> None:
         self.progress(f"Running the original on {kind}")
