@@ -69,6 +69,8 @@ class MaskReader:
         source, axes = build.unviewed(node)
         if source.op in ("scalar", "size"):
             return _number(source) if source.op == "scalar" else source.attrs[0]
+        if source.op == "iota" and source.shape == (1,):
+            return sympy.S.Zero
         if source.op == "iota" and 0 in axes[-2:]:
             return _QUERY if axes[-2] == 0 else _KEY
         if node.dtype in (torch.int32, torch.int64) and node.shape == (BATCH, *[1] * (node.rank - 1)):

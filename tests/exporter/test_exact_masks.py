@@ -1,0 +1,35 @@
+"""The proof that two masks are equal, against their values at every position."""
+
+import random
+
+import torch
+
+from seqx.exporter.graph import build
+from seqx.exporter.graph.dims import BATCH, TIME
+from seqx.exporter.graph.node import workspace
+from seqx.exporter.graph.torch_source import evaluate
+from seqx.exporter.passes.exact_masks import MaskReader
+
+
+def random_mask(draw, query, key, depth):
+    if depth and draw.random() < 0.7:
+        parts = [random_mask(draw, query, key, depth - 1) for _ in range(2)]
+        return build.apply(draw.choice(["logical_and", "logical_or", "logical_xor"]), *parts)
+    left = build.apply("add", query, draw.choice([0, 0, 0, 1, -1, -40]))
+    if depth:
+        left = build.apply("where", random_mask(draw, query, key, 0), left, draw.choice([key, 0, 30]))
+    return build.apply(draw.choice(["lt", "le", "eq"]), *draw.sample([left, key], 2))
+
+
+def test_masks_are_proved_equal_just_when_they_are():
+    draw, equal = random.Random(0), 0
+    with workspace():
+        query, key = build.view(build.iota(TIME), [None, 0, None]), build.view(build.iota(TIME), [None, None, 0])
+        reader = MaskReader((BATCH, TIME, TIME))
+        for _ in range(80):
+            causal = build.apply("le", query, key)
+            mask = build.apply(draw.choice(["logical_or", "logical_and"]), causal, random_mask(draw, query, key, 2))
+            same = torch.equal(*(evaluate(node, {TIME: 200}) for node in (mask, causal)))
+            assert reader.are_equal(mask, causal) == same
+            equal += same
+    assert 8 < equal < 72
