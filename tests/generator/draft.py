@@ -62,7 +62,7 @@ class Draft:
         """Something done to a tensor, which mild inputs may not show."""
         bound = self.bound()
         return self.pick(
-            f"{value} * 2",
+            f"{value} / 2",
             f"{value}.clamp(-{bound}, {bound})",
             f"{value}.clamp(max={bound})",
             f"torch.nan_to_num({value}, 0.0, 1.0, -1.0)",
