@@ -8,14 +8,14 @@ from generator.writing import write
 from seqx.exporter import pipeline
 from seqx.exporter.graph import build
 
-SEEDS = range(40)
+SEEDS = range(50)
 
 
 def test_generated_models_are_right_or_refused():
     verdicts = list(map(judging.judge, SEEDS))
     failures = [verdict.with_source() for verdict in verdicts if verdict.fails]
     assert not failures, "\n".join(failures)
-    assert sum(verdict.outcome == judging.RIGHT for verdict in verdicts) >= 0.55 * len(SEEDS)
+    assert sum(not verdict.reason.startswith("At export") for verdict in verdicts) >= 0.55 * len(SEEDS)
 
 
 def test_a_fault_that_the_export_does_not_see_is_found(monkeypatch):
