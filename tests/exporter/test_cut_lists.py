@@ -1,12 +1,11 @@
-"""A list of outputs that is cut to a count longer than any probe, and lists that only look so."""
+"""What a model does with a list of its steps, which in capture holds only a few of them."""
 
 import collections
 import itertools
-import time
 
 import pytest
 import torch
-from exporting import Lambda, export_and_compare, noise
+from exporting import Lambda, assert_close, export_and_compare, noise
 
 import seqx
 
@@ -31,50 +30,157 @@ def unzipped(x):
     return list(zip(*[(x_t.exp(), x_t.sin()) for x_t in x.unbind(1)], strict=True))[1]
 
 
-def deleted(m, ys):
-    del ys[: -24 * m.days]
+def prepended(x):
+    ys = []
+    for x_t in x.unbind(1):
+        ys.insert(0, x_t.exp())
+    return ys[::-1]
+
+
+def added(x):
+    ys = ()
+    for x_t in x.unbind(1):
+        ys = ys + (x_t.exp(),)  # noqa: RUF005
     return ys
 
 
+def spread(x):
+    ys = []
+    for x_t in x.unbind(1):
+        ys = [*ys, x_t.exp()]
+    return ys
+
+
+def tupled(x):
+    return tuple(x_t.exp() for x_t in x.unbind(1))
+
+
+def queued(x):
+    ys = collections.deque()
+    for x_t in x.unbind(1):
+        ys.append(x_t.exp())
+    return list(ys)
+
+
+def deleted(m, ys):
+    del ys[: -m.horizon]
+    return ys
+
+
+def extended(ys):
+    out, alias = [], []
+    out.extend(ys)
+    more = alias
+    more += out
+    return alias
+
+
+def last_or_else(ys, back):
+    try:
+        return [ys[-back]]
+    except IndexError:
+        return [ys[-1]]
+
+
+FILLS = [appended, comprehended, generated, unzipped, prepended, added, spread, tupled, queued]
 CUTS = {
-    "last": lambda m, ys: ys[-24 * m.days :],
-    "first": lambda m, ys: ys[: m.days + m.days**2 // 10],
-    "long": lambda m, ys: ys[-50_000:],
-    "after a copy": lambda m, ys: [ys[0], *ys][-24 * m.days :],
-    "then mapped": lambda m, ys: [m.head(y) for y in ys[-24 * m.days :]],
-    "after mapping": lambda m, ys: [m.head(y).relu() for y in ys][-24 * m.days :],
-    "islice": lambda m, ys: list(itertools.islice(ys, 24 * m.days)),
-    "queue": lambda m, ys: list(collections.deque(ys, maxlen=24 * m.days)),
+    "last": lambda m, ys: ys[-m.horizon :],
+    "first": lambda m, ys: ys[: m.horizon],
+    "first of the last": lambda m, ys: ys[-m.horizon :][0],
+    "last of the first": lambda m, ys: ys[: m.horizon][-1],
+    "every so often": lambda m, ys: ys[:: m.horizon][-1],
+    "after a copy": lambda m, ys: [torch.zeros_like(ys[-1]), *ys][-m.horizon - 1 :],
+    "after a sum": lambda m, ys: ([torch.zeros_like(ys[-1])] + ys.copy())[-m.horizon - 1 :],  # noqa: RUF005
+    "after extending": lambda m, ys: extended(ys)[-m.horizon :],
+    "after reversing": lambda m, ys: list(reversed(ys))[: m.horizon],
+    "then mapped": lambda m, ys: [m.head(y) for y in ys[-m.horizon :]],
+    "after mapping": lambda m, ys: list(map(m.head, ys))[-m.horizon :],
+    "after mapping with new tensors": lambda m, ys: [y + torch.ones(5) for y in ys][-m.horizon :],
     "in place": deleted,
+    "by its copy's length": lambda m, ys: ys if len(list(ys)) <= m.horizon else [-y for y in ys],
+    "by catching an error": lambda m, ys: last_or_else(ys, m.horizon + 1),
+}
+UNSEEN_CUTS = {
+    "islice": lambda m, ys: list(itertools.islice(ys, m.horizon)),
+    "queue": lambda m, ys: list(collections.deque(ys, maxlen=m.horizon)),
+    "starred": lambda m, ys: (*ys,)[-m.horizon :][0],
+    "passed on": lambda m, ys: (lambda *items: items[-m.horizon :])(*ys),
+    "numbered": lambda m, ys: [y for place, y in enumerate(ys) if place < m.horizon],
+    "counted in C": lambda m, ys: ys if ys.__len__() <= m.horizon else [-y for y in ys],
 }
 WHOLE = {
     "reversed": lambda m, ys: ys[::-1],
     "shifted": lambda m, ys: [torch.zeros_like(ys[-1]), *ys[1:]],
     "mapped": lambda m, ys: [m.head(y) for y in ys],
     "mapped with new tensors": lambda m, ys: [y + torch.ones(5) for y in ys],
+    "zipped": lambda m, ys: [a * b for a, b in zip(ys, [y.sin() for y in ys], strict=True)],
+    "extended": lambda m, ys: extended(ys),
+    "as a tuple": lambda m, ys: tuple(ys) if ys else (),
     "if it is a list": lambda m, ys: ys if type(ys) is list and issubclass(type(ys), list) else [-y for y in ys],
     "scaled by the count": lambda m, ys: [y / len(ys) for y in ys],
+    "the end of a cut": lambda m, ys: ys[-m.horizon :][-1],
 }
 
 
-def model_of(fill, pick):
+def joined(picked):
+    return picked if torch.is_tensor(picked) else torch.stack(picked, 1)
+
+
+def model_of(fill, pick, horizon=40):
     torch.manual_seed(0)
-    return Lambda(lambda m, x: torch.stack(pick(m, fill(x)), 1), days=365, head=torch.nn.Linear(5, 3))
+    return Lambda(lambda m, x: joined(pick(m, fill(x))), horizon=horizon, head=torch.nn.Linear(5, 3))
+
+
+@pytest.mark.parametrize(("fill", "cut"), [*((appended, cut) for cut in CUTS), *((fill, "last") for fill in FILLS[1:])])
+def test_a_cut_limits_the_length_to_its_count(fill, cut, tmp_path):
+    model, x = model_of(fill, CUTS[cut]), noise(2, 40, 5)
+    manifest = seqx.export(model, (x[:, :9],), tmp_path / "m.onnx", stateless=True).manifest
+    assert manifest.max_length == 40
+    assert "test_cut_lists.py:" in manifest.notes[0]
+    assert_close(seqx.Session(tmp_path / "m.onnx").run(x), model(x))
+
+
+def test_a_cut_of_any_count_is_seen(tmp_path):
+    model = model_of(appended, CUTS["last"], horizon=10**9)
+    assert seqx.export(model, (noise(2, 9, 5),), tmp_path / "m.onnx").manifest.max_length == 10**9
+
+
+@pytest.mark.parametrize("cut", UNSEEN_CUTS)
+def test_a_cut_that_python_hides_is_refused(cut, tmp_path):
+    with pytest.raises(seqx.ExportError, match=r"test_cut_lists\.py:\d+"):
+        seqx.export(model_of(appended, UNSEEN_CUTS[cut]), (noise(2, 9, 5),), tmp_path / "m.onnx", max_length=60)
 
 
 @pytest.mark.parametrize(
-    ("fill", "cut"),
-    [*((appended, cut) for cut in CUTS), *((fill, "last") for fill in (comprehended, generated, unzipped))],
+    ("fill", "use"), [*((appended, use) for use in WHOLE), *((fill, "mapped") for fill in FILLS[1:])]
 )
-def test_a_cut_is_refused_by_its_line(fill, cut, tmp_path):
-    with pytest.raises(seqx.ExportError, match=r"test_cut_lists\.py:\d+.* joins only some steps"):
-        seqx.export(model_of(fill, CUTS[cut]), (noise(2, 9, 5),), tmp_path / "m.onnx")
-
-
-@pytest.mark.parametrize("use", WHOLE)
-def test_a_whole_list_exports(use, tmp_path):
+def test_a_whole_list_exports_with_no_limit(fill, use, tmp_path):
     streams = use not in ("reversed", "scaled by the count")
-    export_and_compare(model_of(appended, WHOLE[use]), noise(2, 40, 5), tmp_path / "m.onnx", streams)
+    manifest = export_and_compare(model_of(fill, WHOLE[use]), noise(2, 50, 5), tmp_path / "m.onnx", streams)
+    assert manifest.max_length is None
+
+
+@pytest.mark.parametrize("kept", [5, 700])
+def test_a_history_that_is_trimmed_in_the_loop_sets_no_limit(kept, tmp_path):
+    def forward(m, x):
+        history, ys = [x[:, 0]], []
+        for x_t in x.unbind(1):
+            history.append(0.5 * history[-1] + x_t)
+            del history[:-kept]
+            ys.append(history[-1])
+        return torch.stack(ys, 1)
+
+    assert export_and_compare(Lambda(forward), noise(2, 50, 5), tmp_path / "m.onnx").max_length is None
+
+
+def test_a_list_that_is_trimmed_in_the_loop_and_joined_limits_the_length(tmp_path):
+    def forward(m, x):
+        ys = []
+        for x_t in x.unbind(1):
+            ys = (ys + [x_t.exp()])[-700:]  # noqa: RUF005
+        return torch.stack(ys, 1)
+
+    assert export_and_compare(Lambda(forward), noise(2, 50, 5), tmp_path / "m.onnx").max_length == 700
 
 
 def test_a_stacked_list_may_be_repeated(tmp_path):
@@ -82,31 +188,13 @@ def test_a_stacked_list_may_be_repeated(tmp_path):
     export_and_compare(model, noise(2, 40, 5), tmp_path / "m.onnx")
 
 
-@pytest.mark.parametrize("count", [2, 3, 4, 30, 33, 34, 35])
-def test_a_short_cut_never_exports(count, tmp_path):
+@pytest.mark.parametrize("count", [2, 3, 4, 8])
+def test_a_cut_shorter_than_the_example_is_refused(count, tmp_path):
     with pytest.raises(seqx.SeqxError):
-        seqx.export(model_of(appended, lambda m, ys: ys[-count:]), (noise(2, 9, 5),), tmp_path / "m.onnx")
+        seqx.export(model_of(appended, CUTS["last"], count), (noise(2, 9, 5),), tmp_path / "m.onnx")
 
 
-def test_a_list_that_the_model_keeps_is_not_left_long(tmp_path):
+def test_a_list_that_outlives_the_export_is_a_plain_one_again(tmp_path):
     kept = []
-    model = model_of(appended, lambda m, ys: kept.append(ys) or ys)
-    seqx.export(model, (noise(2, 9, 5),), tmp_path / "m.onnx")
-    assert max(map(len, kept)) < 1000
-
-
-@pytest.mark.parametrize("pause", [0, 0.2])
-def test_the_check_goes_past_a_slice_of_a_tuple_even_after_a_pause(pause, tmp_path):
-    def forecast(m, x):
-        until = time.process_time() + pause * (type(x) is torch.Tensor and x.shape[1] == 67)
-        while time.process_time() < until:
-            pass
-        return torch.stack(tuple(x_t.exp() for x_t in x.unbind(1))[-m.horizon :], 1)
-
-    with pytest.raises(seqx.CheckError, match="its shape"):
-        seqx.export(Lambda(forecast, horizon=500), (noise(2, 9, 5),), tmp_path / "m.onnx")
-
-
-def test_the_length_has_the_type_of_a_number(tmp_path):
-    model = Lambda(lambda m, x: -x if type(x.shape[1]) is int and x.shape[1] > 9000 else x.exp())
-    assert seqx.export(model, (noise(2, 9, 5),), tmp_path / "m.onnx").manifest.max_length == 9000
+    seqx.export(model_of(appended, lambda m, ys: kept.append(ys) or ys), (noise(2, 9, 5),), tmp_path / "m.onnx")
+    assert {type(ys) for ys in kept} == {list}

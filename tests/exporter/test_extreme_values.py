@@ -5,6 +5,7 @@ The files are written without the export's check, whose probes would make PyTorc
 
 import functools
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,9 +14,9 @@ from op_extremes import DTYPES, MIXING, POINTWISE, every_pair, function_of, spri
 from op_graphs import open_session
 
 import seqx
-from seqx.exporter.capture.capture import capture
 from seqx.exporter.capture.decompositions import DECOMPOSITIONS
 from seqx.exporter.capture.lowerings import LOWERINGS
+from seqx.exporter.capture.recorder import Recorder, Way
 from seqx.exporter.emit.onnx_model import OnnxOptions, to_onnx
 from seqx.exporter.emit.torchscript import save_torchscript
 from seqx.exporter.example import Example
@@ -68,7 +69,8 @@ def results(group, dtype, folder):
         for table in (LOWERINGS, DECOMPOSITIONS):
             for name, function in table.items():
                 patch.setitem(table, name, noting(name, function))
-        graph = capture(model, Example.of(model, tuple(x[:2, :9] for x in inputs), 1, None), None).graph
+        example = Example.of(model, tuple(x[:2, :9] for x in inputs), 1, None)
+        graph = Recorder(model, example, None, nullcontext()).trace(Way()).graph
         manifest = Manifest((), tuple(Output(name, "", (), ()) for name in names))
         file, _ = to_onnx(optimize(graph, kernels=True), manifest, {}, OnnxOptions(17, False, {}))
         feeds = {"x": inputs[0].numpy(), "y": inputs[1].numpy()}

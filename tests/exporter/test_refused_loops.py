@@ -1,8 +1,6 @@
 """Loops that cannot be followed. Each function takes a module, and x of [batch, time, 5]."""
 
-import itertools
 import math
-from collections import deque
 
 import numpy as np
 import pytest
@@ -34,12 +32,12 @@ def branches_on_a_rare_step(m, x):
     return h
 
 
-@refused("`seen`")
-def counts_in_python(m, x):
-    h, seen = torch.zeros_like(x[:, 0]), 0
+@refused("`gain` never settles")
+def decays_in_python(m, x):
+    h, gain = torch.zeros_like(x[:, 0]), 1.0
     for x_t in x.unbind(1):
-        seen += 1  # noqa: SIM113
-        h = x_t if seen % 5000 == 0 else h + x_t
+        gain *= 0.9
+        h = h + gain * x_t
     return h
 
 
@@ -49,63 +47,6 @@ def branches_on_the_list(m, x):
     for x_t in x.unbind(1):
         ys.append(x_t if len(ys) < 5000 else -x_t)
     return torch.stack(ys, 1)
-
-
-@refused("`counter`")
-def counts_with_an_iterator(m, x):
-    counter, h = itertools.count(), torch.zeros_like(x[:, 0])
-    for x_t in x.unbind(1):
-        h = x_t if next(counter) == 5000 else h + x_t
-    return h
-
-
-@refused("`seen`")
-def counts_in_numpy(m, x):
-    h, seen = torch.zeros_like(x[:, 0]), np.zeros(1)
-    for x_t in x.unbind(1):
-        seen += 1
-        h = x_t if seen[0] % 50_000 == 0 else h + x_t
-    return h
-
-
-@refused("`phases`")
-def counts_with_a_cycle(m, x):
-    h, phases = torch.zeros_like(x[:, 0]), itertools.cycle(range(1, 50_000))
-    for x_t in x.unbind(1):
-        h = x_t if next(phases) == 40_000 else h + x_t
-    return h
-
-
-@refused("`due.seen`")
-def counts_in_a_closure(m, x):
-    def timer(seen=0):
-        def due():
-            nonlocal seen
-            seen += 1
-            return seen == 50_000
-
-        return due
-
-    h, due = torch.zeros_like(x[:, 0]), timer()
-    for x_t in x.unbind(1):
-        h = x_t if due() else h + x_t
-    return h
-
-
-@refused("`recent`")
-def keeps_a_long_queue(m, x):
-    recent = deque(maxlen=50_000)
-    for x_t in x.unbind(1):
-        recent.append(x_t.exp())
-    return torch.stack(list(recent), 1)
-
-
-@refused("t`")
-def counts_over_a_generator(m, x):
-    h = torch.zeros_like(x[:, 0])
-    for t, x_t in enumerate(x_t.exp() for x_t in x.unbind(1)):
-        h = x_t if t == 5000 else h + x_t
-    return h
 
 
 @refused("enumerate")

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -24,6 +24,7 @@ from seqx.exporter.passes.follow_time import NotStreamable
 from seqx.exporter.passes.keep_last_step import keep_last_step
 from seqx.exporter.passes.make_stateful import make_stateful
 from seqx.exporter.passes.reject_negative_ids import reject_negative_ids
+from seqx.exporter.preserving import preserved
 from seqx.exporter.quantization.modes import choose_mode
 from seqx.exporter.quantization.pipeline import quantize_draft
 from seqx.exporter.quantization.report import QuantizationReport
@@ -37,6 +38,8 @@ from seqx.runtime.files import PathLike, replacing
 from seqx.runtime.inputs import require_batch
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.model_file import read_manifest
+
+_SHORT = "it treats a sequence of length {} otherwise than the start of a longer one"
 
 
 @dataclass(frozen=True)
@@ -92,11 +95,11 @@ def export(
     end_tokens = _token_ids(end_tokens)
     announce = progress or (lambda stage: None)
     example = Example.of(model, example_inputs, time_axis, max_length)
-    with replacing(path) as draft:
+    with preserved(model) as guard, replacing(path) as draft:
         with workspace():
             announce("Capturing the model")
             with stand_ins.recording() as usage:
-                captured = capture(model, example, outputs)
+                captured = capture(model, example, outputs, guard, synthetic, max_length)
             announce("Fusing and finding the state")
             graph = optimize(captured.graph, kernels=format == "onnx")
             manifest = _manifest(graph, captured, example, synthetic, last_only, max_length)
@@ -105,7 +108,8 @@ def export(
             require_batch(manifest, manifest.step_batch or 1)
             manifest = _with_end_tokens(manifest, end_tokens)
             graph = keep_last_step(graph) if last_only else graph
-            stateful, manifest = _with_state(graph, manifest, stateless)
+            whole_only = "it was exported as stateless" if stateless else captured.one_step_differs and _SHORT.format(1)
+            stateful, manifest = _with_state(graph, manifest, whole_only)
             announce("Recording parity cases")
             original = Original(model, manifest, example.named)
             manifest = replace(manifest, cases=cases.record(original, manifest))
@@ -114,8 +118,7 @@ def export(
             options = OnnxOptions(opset, inline, sizes) if format == "onnx" else None
             manifest = _write(model, stateful, manifest, options, draft)
             if length := length_with_another_answer(draft, original):
-                reason = f"it treats a sequence of length {length} otherwise than the start of a longer one"
-                manifest = _write(model, graph, _without_state(manifest, reason), options, draft)
+                manifest = _write(model, graph, _without_state(manifest, _SHORT.format(length)), options, draft)
         report = check(draft, Original(model, manifest, example.named), quick=True, progress=progress)
         if not report.passed:
             summary = report.summary().replace(str(draft), str(path))
@@ -189,9 +192,10 @@ def _manifest(
     )
 
 
-def _with_state(graph: Graph, manifest: Manifest, stateless: bool) -> tuple[Graph, Manifest]:
-    if stateless:
-        return graph, _without_state(manifest, "it was exported as stateless")
+def _with_state(graph: Graph, manifest: Manifest, whole_only: str | Literal[False]) -> tuple[Graph, Manifest]:
+    """`whole_only` is a known reason why it must not stream, if there is one."""
+    if whole_only:
+        return graph, _without_state(manifest, whole_only)
     try:
         graph = make_stateful(graph, count_steps=manifest.max_length is not None)
     except NotStreamable as reason:

@@ -1,36 +1,37 @@
 """Handles the calls that PyTorch itself cannot take with a step index or a symbolic count."""
 
-import builtins
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from seqx.exporter.capture.sizes import SYMBOLIC
+from seqx.exporter.capture.step_lists import Watched
 from seqx.exporter.capture.steps import LoopRunner, Step, Steps
-from seqx.exporter.capture.stretching import Stretcher
 from seqx.exporter.capture.tensors import Traced
-from seqx.exporter.capture.tracer import READS_A_VALUE, Tracer
+from seqx.exporter.capture.tracer import KEEPS_STATE, READS_A_VALUE
 from seqx.exporter.graph import recurrent
 from seqx.exporter.graph.node import Node
+
+_MEASURES = frozenset({"get_shape", "size", "numel", "len", "getitem", "narrow", "split", "unfold", "tril", "triu"})
 
 
 class Interceptor(TorchFunctionMode):
     """A method named `on_NAME` takes the PyTorch call NAME, or declines it with NotImplemented."""
 
-    def __init__(self, tracer: Tracer, stretcher: Stretcher | None) -> None:
+    def __init__(self, runner: LoopRunner) -> None:
         super().__init__()
-        self.tracer, self.runner = tracer, LoopRunner(tracer, stretcher)
+        self.tracer, self.runner = runner.tracer, runner
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
+        args, kwargs = tuple(map(self._plain, args)), {key: self._plain(v) for key, v in (kwargs or {}).items()}
+        name = _name_of(func)
+        if self.tracer.loop and name in _MEASURES and args and isinstance(args[0], Traced):
+            self.tracer.loop.measured.add(args[0].cell.node)
         if name in ("numpy", "tolist", "array", "format") and isinstance(args[0], Traced):
-            with self.tracer.building(name):
-                if name != "format" and not self.tracer.is_constant(args[0]):
-                    self.tracer.refuse(READS_A_VALUE)
-                return func(args[0].twin, *args[1:], **kwargs)
+            return self._value_of(func, name, *args, **kwargs)
         handler = getattr(self, f"on_{name}", None)
         result = handler(*args, **kwargs) if handler else NotImplemented
         if result is not NotImplemented:
@@ -38,6 +39,18 @@ class Interceptor(TorchFunctionMode):
         if self.tracer.loop:
             args, kwargs = tree_map(lambda x: x.tensor() if isinstance(x, Step) else x, (args, kwargs))
         return func(*args, **kwargs)
+
+    def _plain(self, value: Any) -> Any:
+        return self.runner.lists.whole(value) if isinstance(value, Watched) else value
+
+    def _value_of(self, func: Any, name: str, x: Traced, *args: Any, **kwargs: Any) -> Any:
+        with self.tracer.building(name):
+            if name != "format" and not self.tracer.guesses and not self.tracer.is_constant(x):
+                self.tracer.refuse(READS_A_VALUE)
+            value = func(x.twin, *args, **kwargs)
+        if isinstance(value, np.ndarray):
+            value.flags.writeable = False  # the graph would miss the write
+        return value
 
     def slice_at(self, x: torch.Tensor, axis: int, step: Any) -> torch.Tensor:
         if not isinstance(step, Step):
@@ -94,7 +107,8 @@ class Interceptor(TorchFunctionMode):
             return NotImplemented
         with self.tracer.building("unbind"):
             counts = self.tracer.read(input).op == "iota"
-        return self._steps(input.shape[dim], lambda step: step if counts else self.slice_at(input, dim, step))
+        self.tracer.ledger.counts_with_tensors |= counts
+        return Steps(self.runner, input.shape[dim], lambda step: step if counts else self.slice_at(input, dim, step))
 
     def on_split(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         size, dim = [*args, *(value for name, value in kwargs.items() if name != "dim"), kwargs.get("dim", 0)][:2]
@@ -105,7 +119,7 @@ class Interceptor(TorchFunctionMode):
     def on_chunk(self, input: torch.Tensor, chunks: Any, dim: int = 0) -> Any:
         if not (self.runner.follows_time(chunks) and chunks == input.shape[dim]):
             return NotImplemented
-        return self._steps(chunks, lambda step: self.slice_at(input, dim, step).unsqueeze(dim))
+        return Steps(self.runner, chunks, lambda step: self.slice_at(input, dim, step).unsqueeze(dim))
 
     def on_contiguous(self, x: torch.Tensor, **options: Any) -> Any:
         return x if self.tracer.real(x).is_contiguous() else x.clone()
@@ -118,101 +132,35 @@ class Interceptor(TorchFunctionMode):
         data = data.tensor() if isinstance(data, Step) else data
         return data.to(dtype or data.dtype, copy=True) if isinstance(data, Traced) else NotImplemented
 
-    on_as_tensor = on_tensor
+    def on_as_tensor(self, data: Any, dtype: Any = None, *device: Any, copy: bool | None = None, **options: Any) -> Any:
+        if isinstance(data, Traced):
+            return data.to(dtype or data.dtype, copy=bool(copy))
+        return self.on_tensor(data, dtype)
+
+    on_asarray = on_as_tensor
+
+    def on_set_data(self, x: torch.Tensor, value: torch.Tensor) -> None:
+        if not isinstance(x, Traced):
+            self.tracer.refuse(KEEPS_STATE)
+        alias = value.detach()
+        if self.tracer.loop:  # the step has noted the alias, and x is about to take its place
+            self.tracer.loop.touched[-1] = x
+        vars(x).update(vars(alias))
+        torch.Tensor.data.__set__(x, alias)  # type: ignore[attr-defined]
 
     def _any_tensor(self, data: Any, dtype: Any) -> torch.Tensor:
         tensor = self.on_tensor(data, dtype)
         return torch.tensor(data, dtype=dtype) if tensor is NotImplemented else tensor
-
-    def _steps(self, count: Any, item: Callable[[Any], Any]) -> Steps:
-        return Steps(self.runner, self.tracer.sizes.formula(count), item)
-
-    def builtins(self) -> dict[str, Any]:
-        """Versions of Python's built-ins that know symbolic lengths, for the model's globals."""
-
-        def steps_of(items: Any) -> Any:
-            is_sequence = isinstance(items, Traced) and items.dim() and self.runner.follows_time(items.shape[0])
-            return items.unbind(0) if is_sequence else items
-
-        def any_range(*bounds: Any) -> Any:
-            if any(isinstance(bound, Step) for bound in bounds):
-                self.tracer.refuse("has an inner loop that grows with the step. Carry a running value, or use cumsum")
-            if not any(map(self.runner.follows_time, bounds)):
-                return range(*bounds)
-            start, stop, stride = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-            if stride not in (1, -1):
-                self.tracer.refuse("loops over time in strides. Loop over single steps; seqx makes that fast")
-            count = (stop - start) * stride
-            if isinstance(count, int):
-                return [start + stride * step for step in range(count)]
-            return self._steps(count, lambda step: (step if stride == 1 else -step) + start)
-
-        def any_len(items: Any) -> Any:
-            if isinstance(items, Traced | Steps):
-                return items.length if isinstance(items, Steps) else items.shape[0]
-            length = self.runner.length_of(items)
-            return len(items) if length is None else length
-
-        def any_enumerate(iterable: Any, start: Any = 0) -> Any:
-            items = steps_of(iterable)
-            if not isinstance(items, Steps):
-                return enumerate(items, start)
-            return self._steps(items.length, lambda step: (step + start, items[step]))
-
-        def any_zip(*iterables: Any, **options: Any) -> Any:
-            columns = list(map(steps_of, iterables))
-            if not any(isinstance(column, Steps) for column in columns):
-                return zip(*columns, **options)  # noqa: B905
-            if not all(isinstance(column, Steps) for column in columns):
-                self.tracer.refuse("zips the steps with a Python sequence. Use enumerate, and index a tensor")
-            return self._steps(min(c.length for c in columns), lambda step: tuple(c[step] for c in columns))
-
-        def any_list(items: Any = ()) -> Any:
-            return items if isinstance(items, Steps) else list(items)
-
-        def any_isinstance(value: Any, kinds: Any) -> bool:
-            return isinstance(_of_plain_type(value), kinds)
-
-        def any_type(value: Any, *rest: Any, **options: Any) -> type:
-            kind = type(_of_plain_type(value), *rest, **options)
-            return next((stand_in for stand_in in posing.values() if stand_in == kind), kind)  # for `type(x) is list`
-
-        classes: dict[str, Any] = {"list": any_list, "range": any_range, "enumerate": any_enumerate, "zip": any_zip}
-        classes["type"] = any_type
-        posing = {name: _posing_as(getattr(builtins, name), new) for name, new in classes.items()}
-        return {"len": any_len, "isinstance": any_isinstance, **posing}
-
-
-def _of_plain_type(value: Any) -> Any:
-    return 0 if isinstance(value, torch.SymInt | Step) else 0.0 if isinstance(value, torch.SymFloat) else value
 
 
 def _has_step(key: Any) -> bool:
     return isinstance(key, Step) or (isinstance(key, slice) and any(map(_has_step, (key.start, key.stop))))
 
 
-def _posing_as(original: type, function: Callable[..., Any]) -> type:
-    """A function that still works as the class in `isinstance`, comparisons and annotations."""
-
-    class Posing(type):
-        __call__ = staticmethod(function)
-
-        def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, original)
-
-        def __subclasscheck__(cls, subclass: type) -> bool:
-            return subclass is cls or issubclass(subclass, original)
-
-        def __getitem__(cls, parameters: Any) -> Any:
-            return original[parameters]  # type: ignore[index]
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(original, name)
-
-        def __eq__(cls, other: object) -> bool:
-            return other is cls or other is original
-
-        def __hash__(cls) -> int:
-            return hash(original)
-
-    return Posing(original.__name__, (), {})
+def _name_of(func: Any) -> str:
+    name = getattr(func, "__name__", "").strip("_")
+    return (
+        f"{name}_{getattr(func.__self__, '__name__', '')}"
+        if name in ("get", "set") and hasattr(func, "__self__")
+        else name
+    )

@@ -16,6 +16,8 @@ from seqx.exporter.graph.dims import Dim, tidy, with_size
 from seqx.exporter.graph.node import Node, Origin, make, walk
 from seqx.exporter.graph.unify import Unifier
 
+LONGEST_QUEUE = 32
+
 
 @dataclass(frozen=True)
 class Carried:
@@ -54,6 +56,8 @@ class Loop:
     index: Node = field(default_factory=lambda: build.variable((), torch.int64))
     steps: list[list[Node]] = field(default_factory=list)  # each finished step's values
     touched: list[Traced | Cell] = field(default_factory=list)  # in the running step
+    measured: set[Node] = field(default_factory=set)  # values whose size the model read, or cut to
+    filling: bool = False  # a queue was not yet full in the running step
     asks_for_last: bool = False  # then one more step is run, as the last
     is_last: bool = False
     finished: bool = False
@@ -79,7 +83,7 @@ class Loop:
         for item, value in zip(self.touched, values, strict=True):
             if isinstance(item, Traced) and item.recipe is not None:
                 frozen = "" if item.cell in born else "writes through a view from an earlier step. Index afresh"
-                item.cell, item.recipe = Cell(value, self.now, frozen=frozen), None
+                item.cell, item.recipe = Cell(value, self.now, frozen=frozen, memory=item.cell.memory), None
             cells[item.cell if isinstance(item, Traced) else item] = None
         for ordinal, cell in enumerate(cells):
             cell.ordinal = ordinal

@@ -1,19 +1,25 @@
 """Symbolic batch and length, the conditions that the model puts on them, and the limits that follow."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from seqx.errors import ExportError
 from seqx.exporter.capture.location import user_line
 from seqx.exporter.graph.dims import BATCH, TIME, Dim, bind, is_static, tidy
+from seqx.parity.namespaces import is_model_code
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _HUGE = 2**31
@@ -29,18 +35,43 @@ _FUNCTIONS = {
 
 @dataclass(frozen=True)
 class Limits:
-    min_length: int
-    max_length: int | None
-    max_batch: int | None
-    notes: tuple[str, ...]
+    min_length: int = 1
+    max_length: int | None = None
+    max_batch: int | None = None
+    causes: dict[str, str] = field(default_factory=dict)  # by the name of each limit that is set
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(self.causes.values())
+
+    def taking(self, other: "Limits", name: str) -> "Limits":
+        """With one limit, and its cause, from the other."""
+        causes = {
+            key: note
+            for source in (self, other)
+            for key, note in source.causes.items()
+            if (key == name) == (source is other)
+        }
+        return replace(self, causes=causes, **{name: getattr(other, name)})
+
+    def __and__(self, other: "Limits") -> "Limits":
+        result = self.taking(other, "min_length") if other.min_length > self.min_length else self
+        for name in ("max_length", "max_batch"):
+            if (getattr(other, name) or _HUGE) < (getattr(self, name) or _HUGE):
+                result = result.taking(other, name)
+        return result
 
 
 class Sizes:
-    def __init__(self, batch: int, time: int) -> None:
-        self.hints = {BATCH: batch, TIME: time}
-        self._env = ShapeEnv(duck_shape=False)
+    """`digits` is the text that the model gets for any size. By default that is the example's."""
+
+    def __init__(self, batch: int, time: int, digits: str = "") -> None:
+        self.hints, self._digits = {BATCH: batch, TIME: time}, digits
+        self.differ_at_one: set[sympy.Symbol] = set()  # the sizes that the model treats differently when they are 1
+        self.written_at = ""  # a line that makes text of a size
+        self.env = ShapeEnv(duck_shape=False)
         self._theirs = {
-            symbol: self._env.create_symbol(hint, ConstantSource(str(symbol)), DimDynamic.DYNAMIC)
+            symbol: self.env.create_symbol(hint, ConstantSource(str(symbol)), DimDynamic.DYNAMIC)
             for symbol, hint in self.hints.items()
         }
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
@@ -58,7 +89,7 @@ class Sizes:
         if is_static(size):
             return size
         if size not in self._symints:
-            self._symints[size] = self._env.create_symintnode(size.xreplace(self._theirs), hint=self.hint(size))  # type: ignore[assignment]
+            self._symints[size] = self.env.create_symintnode(size.xreplace(self._theirs), hint=self.hint(size))  # type: ignore[assignment]
         return self._symints[size]
 
     def holds(self, condition: Any) -> bool:
@@ -73,13 +104,41 @@ class Sizes:
         if condition is not True and condition is not sympy.true:
             self._conditions.setdefault(sympy.sympify(condition), line)
 
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Torch takes every size to be at least 2, and prints it as a symbol, without noting either."""
+        decide, spell = SymNode.bool_, SymNode._graph_repr
+
+        def deciding(node: Any) -> bool:
+            answer = decide(node)
+            if node.shape_env is self.env and _model_is_asking():
+                condition = node._expr.xreplace(self._ours)
+                for symbol in condition.free_symbols & self.hints.keys():
+                    others = [self.hints | {symbol: 1}, dict.fromkeys(self.hints, 1)]
+                    if any(condition.subs(sizes) != answer for sizes in others):
+                        self.differ_at_one.add(symbol)
+            return answer
+
+        def spelling(node: SymNode) -> str:
+            return self.text(node.hint) if node.shape_env is self.env and _model_is_asking() else spell(node)
+
+        with ExitStack() as stack:
+            stack.callback(current_sizes.reset, current_sizes.set(self))
+            stack.enter_context(patch.object(SymNode, "bool_", deciding))
+            stack.enter_context(patch.object(SymNode, "_graph_repr", spelling))
+            yield
+
+    def text(self, value: Any) -> str:
+        self.written_at = self.written_at or user_line()
+        return _SizeText(self._digits or value)
+
     def read_guards(self) -> None:
         """Take over the conditions that torch has noted, from each `if` and `int()` on a size."""
-        for guard in self._env.guards[self._guards_read :]:
+        for guard in self.env.guards[self._guards_read :]:
             place = guard.sloc.framework_loc
             line = f"{place.filename.rpartition('/')[2]}:{place.lineno}" if hasattr(place, "lineno") else user_line()  # type: ignore[union-attr]
             self.require(guard.expr.xreplace(self._ours), user_line() if "seqx/exporter" in str(place) else line)
-        self._guards_read = len(self._env.guards)
+        self._guards_read = len(self.env.guards)
 
     def limits(self) -> Limits:
         self.read_guards()
@@ -90,7 +149,8 @@ class Sizes:
             (old_low, old_high), (low, high) = ranges[symbol], self._interval(condition, symbol)
             for bound, tighter, size in (("least", low > old_low, low), ("most", high < old_high, high)):
                 if tighter:
-                    causes[noun, bound] = f"The {noun} is at {bound} {size}, because {line} relies on {condition}."
+                    name = "max_batch" if symbol == BATCH else "min_length" if bound == "least" else "max_length"
+                    causes[name] = f"The {noun} is at {bound} {size}, because {line} relies on {condition}."
             low, high = ranges[symbol] = max(low, old_low), min(high, old_high)
             if low >= high or (symbol == BATCH and low > 1):
                 raise ExportError(
@@ -99,7 +159,7 @@ class Sizes:
                     "`[item] * length`, and loop with `for t in range(length)`, not `while`."
                 )
         longest, widest = (None if ranges[symbol][1] == _HUGE else ranges[symbol][1] for symbol in (TIME, BATCH))
-        return Limits(ranges[TIME][0], longest, widest, tuple(causes.values()))
+        return Limits(ranges[TIME][0], longest, widest, causes)
 
     def _interval(self, condition: Any, symbol: sympy.Symbol) -> tuple[int, int]:
         """The widest range around the example's size in which the condition holds."""
@@ -124,8 +184,39 @@ class Sizes:
         return low, high
 
 
+def _model_is_asking() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals is vars(torch):  # the methods of SymInt and its kin
+        frame = frame.f_back
+    return is_model_code(frame.f_globals)
+
+
+class _SizeText(str):
+    """It may be shown. To read it ties the model to that one size."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return self
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) if spec else self
+
+    def _read(self, *args: Any, **kwargs: Any) -> Any:
+        raise ExportError(f"{user_line()} reads the digits of a size, which a graph cannot follow. Compare the number.")
+
+    __len__ = __iter__ = __getitem__ = __contains__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _read
+    __hash__ = __int__ = __float__ = startswith = endswith = count = find = index = _read  # type: ignore[assignment]
+
+
 current_sizes: ContextVar[Sizes] = ContextVar("sizes")
 
 
 def holds(condition: Any) -> bool:
     return current_sizes.get().holds(condition)
+
+
+def fits(count: Dim, size: Dim) -> bool:
+    """Whether the count is at most the size, for a choice in which both answers are right where they are equal."""
+    sizes = current_sizes.get()
+    return holds(count <= size) if sizes.hint(count) <= sizes.hint(size) else not holds(size <= count)

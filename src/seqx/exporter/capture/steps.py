@@ -1,24 +1,26 @@
 """What a loop over a symbolic length iterates over, and the opaque index that it yields."""
 
 import operator
-from collections.abc import Callable, Iterator
-from functools import partialmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial, partialmethod
 from typing import Any, NoReturn
 
 import torch
 
 from seqx.errors import ExportError
 from seqx.exporter.capture import appending
-from seqx.exporter.capture.location import user_frame
-from seqx.exporter.capture.loop import Loop
-from seqx.exporter.capture.steady import Snapshot, numbers_named
-from seqx.exporter.capture.stretching import COPIES, Stretcher, lists_ending_in
+from seqx.exporter.capture.iteration import Iteration
+from seqx.exporter.capture.loop import LONGEST_QUEUE, Loop
+from seqx.exporter.capture.python_state import Reach
+from seqx.exporter.capture.sizes import SYMBOLIC
+from seqx.exporter.capture.step_lists import Missing, StepLists, Watched
 from seqx.exporter.capture.tensors import Cell, Traced
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.graph import build
 from seqx.exporter.graph.dims import TIME, Dim, is_static, mentions, tidy
 
-MOST_STEPS = 34  # a queue of 32 values in a Python list has settled by then
+_MOST_STEPS = LONGEST_QUEUE + 3
 
 
 class Step:
@@ -45,7 +47,10 @@ class Step:
         offset = self.offset
         with self.tracer.building("step index"):
             node = build.apply("add", build.apply("mul", self.loop.index, self.sign), offset)
-            return self.tracer.wrap(node, torch.tensor(max(self.position(), 0)))
+            return self.tracer.ledger.step_index(self.tracer.wrap(node, torch.tensor(max(self.position(), 0))))
+
+    def __repr__(self) -> str:
+        return self.tracer.sizes.text(self.position())
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, Step) and other.sign == -self.sign:
@@ -120,14 +125,14 @@ class Steps:
     """A sequence of symbolic length: a range, or the slices of a tensor. Iterating it captures a loop."""
 
     def __init__(self, runner: "LoopRunner", count: Dim, item: Callable[[Any], Any]) -> None:
-        self.runner, self.count, self._item = runner, tidy(count), item
+        self.runner, self.count, self._item = runner, tidy(runner.tracer.sizes.formula(count)), item
 
     @property
     def length(self) -> Any:
         return self.runner.tracer.sizes.symint(self.count)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._item, self.runner.run(self.count))
+        return (self._item(step) for step in self.runner.run(self.count))
 
     def __reversed__(self) -> "Steps":
         return Steps(self.runner, self.count, lambda step: self._item(self.length - 1 - step))
@@ -150,25 +155,23 @@ class Steps:
 class LoopRunner:
     """Runs the steps of each loop until they repeat."""
 
-    def __init__(self, tracer: Tracer, stretcher: Stretcher | None) -> None:
-        self.tracer, self._stretcher = tracer, stretcher
+    def __init__(self, tracer: Tracer, reach: Reach) -> None:
+        self.tracer, self._reach = tracer, reach
+        self.lists = StepLists(tracer, self._follow)
         self._last: list[Traced | Cell] = []  # what the latest step touched
-        self._growing: dict[int, tuple[Any, Loop, int]] = {}  # by id: a list, its loop, and its growth in a step
 
     def follows_time(self, size: Any) -> bool:
         return mentions(self.tracer.sizes.formula(size), TIME)
 
-    def length_of(self, items: Any) -> Any:
-        """The true length of a list that a loop fills, or None for any other object."""
-        if id(items) not in self._growing:
-            return None
-        _, loop, growth = self._growing[id(items)]
-        if growth != 1:
+    def length_of(self, items: Watched) -> Any:
+        """The true length of a list that loops fill."""
+        length, per_step, running = len(self.lists.whole(items)), self.lists.missing(items).per_step, self.tracer.loop
+        length += sum(each * (loop.count - len(loop.steps)) for loop, each in per_step.items() if loop.finished)
+        if running is None or running not in per_step:
+            return self.tracer.sizes.symint(tidy(length))
+        if per_step[running] != 1:
             self.tracer.refuse("takes the length of a list that a loop fills unevenly. Use the step index")
-        extra = len(items) % COPIES - len(loop.steps)
-        return (
-            self.tracer.sizes.symint(tidy(loop.count + extra)) if loop.finished else Step(self.tracer, loop, 1, extra)
-        )
+        return Step(self.tracer, running, 1, length - len(running.steps))
 
     def run(self, count: Dim) -> Iterator[Step]:
         tracer = self.tracer
@@ -179,45 +182,58 @@ class LoopRunner:
             )
         with tracer.building("loop"):
             loop = tracer.loop = Loop(count, tracer.origin("loop"))
-            tracer.called.clear()
-            tracer.numbers |= numbers_named(user_frame())
-            before, changing = Snapshot(loop, tracer.called), "its work"
-        while changing or len(loop.steps) < 3:
-            if len(loop.steps) == MOST_STEPS:
-                tracer.refuse(
-                    f"has a loop in which {changing} never settles into the same step. "
-                    "Keep counters in tensors or compute them from the step index, and collect outputs in a list"
-                )
+            iteration = Iteration(self.lists, self._reach, Counter([loop]), partial(self._mark, loop))
+        moved, repeats = None, False
+        while len(loop.steps) < 3 or ((moved or loop.filling or not repeats) and len(loop.steps) < _MOST_STEPS):
+            loop.filling, tracer.ledger.past_first_step = False, bool(loop.steps)
             yield Step(tracer, loop)
-            self._end_step(loop)
-            with tracer.building("loop"):
-                after = Snapshot(loop, tracer.called)
-            name = after.unsteady(before)
-            changing = f"`{name}`" if name else "" if appending.repeats(loop) else "its work"
-            self._growing = {key: entry for key, entry in self._growing.items() if entry[1] is not loop}
-            for path, growth in after.growth(before).items():
-                self._growing[id(after.lists[path][0])] = after.lists[path][0], loop, growth
-            before = after
+            moved, repeats = self._end_step(loop, iteration), appending.repeats(loop)
+        if not repeats:
+            tracer.refuse(
+                f"has a loop in which {f'`{moved}`' if moved else 'its work'} never settles into the same step. "
+                "Keep counters in tensors or compute them from the step index, and collect outputs in a list"
+            )
+        iteration.finish(moved)
         if loop.asks_for_last:
             loop.is_last = True
             yield Step(tracer, loop)
-            self._end_step(loop)
-        loop.finished, tracer.loop = True, None
+            self._end_step(loop, None)
+        loop.finished, tracer.loop, tracer.ledger.past_first_step = True, None, False
         tracer.loops.append(loop)
         with tracer.building("cat"):
             for place in appending.growing(loop):
+                if not loop.measured.isdisjoint(values[place] for values in loop.steps[-2:]):
+                    tracer.doubt("measures or slices a tensor that grows in a loop. Append to a list, and stack it")
                 tensor = next(item for item in self._last if isinstance(item, Traced) and item.cell.ordinal == place)
+                grown = tracer.ledger.copied(tensor, tracer.wrap(appending.fully_grown(loop, place)))
                 # The model holds this very object, so it must take on the full length.
-                torch.utils.swap_tensors(tensor, tracer.wrap(appending.fully_grown(loop, place)))
-        if self._stretcher:
-            self._stretcher.stretch(self._filled_by(loop, after))
+                torch.utils.swap_tensors(tensor, grown)
 
-    def _filled_by(self, loop: Loop, variables: Snapshot) -> list[list[Any]]:
-        named = [items for items, filler, _ in self._growing.values() if filler is loop and isinstance(items, list)]
-        steady = {id(self._last), *(id(items) for items, _ in variables.lists.values())}
-        return named or [items for items in lists_ending_in(self._last, len(loop.steps)) if id(items) not in steady]
-
-    def _end_step(self, loop: Loop) -> None:
+    def _end_step(self, loop: Loop, iteration: Iteration | None) -> str | None:
         self._last = loop.touched
         with self.tracer.building("loop"):
             loop.end_step([item.node if isinstance(item, Cell) else self.tracer.read(item) for item in loop.touched])
+            return iteration.after_item() if iteration else None
+
+    def _follow(self, items: list[Any], missing: Missing) -> Iterator[Any]:
+        """The items of a list of steps. The join sees to it that their tensors were treated alike."""
+        with self.tracer.building("loop"):
+            iteration = Iteration(self.lists, self._reach, missing.per_step, partial(self._mark, None))
+        moved = None
+        for place in range(len(items)):  # a list's own iterator would pass for one of the model's
+            yield items[place]
+            with self.tracer.building("loop"):
+                moved = iteration.after_item()
+        iteration.finish(moved if len(items) > 1 else None)
+
+    def _mark(self, loop: Loop | None, value: Any) -> Hashable:
+        """Equal for the values that play one part in successive steps."""
+        if type(value) is Traced:
+            if loop is None:
+                return "a tensor"
+            writer, step = value.cell.written_in or (None, 0)
+            age = len(loop.steps) - step
+            return (value.cell.ordinal, age) if writer is loop else id(value)
+        if type(value) is Step:
+            return (value.sign, value.offset) if value.loop is loop else "a step"
+        return (self.tracer.sizes.formula(value),) if type(value) in SYMBOLIC else None

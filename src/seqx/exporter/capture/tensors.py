@@ -1,7 +1,8 @@
 """The tensors that a model sees while it is captured."""
 
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,12 +12,17 @@ from seqx.exporter.graph import build, recurrent
 from seqx.exporter.graph.dims import Dim, is_static
 from seqx.exporter.graph.node import Node
 from seqx.exporter.graph.rewrite import rebuild
+from seqx.parity.namespaces import is_model_code
 
 Recipe = Callable[[Node], Node]
 
 
 class Refusal(Exception):
     """Something that cannot be captured. The tracer adds the user's file and line."""
+
+
+class Memory:
+    """Stands for a tensor's storage."""
 
 
 @dataclass(eq=False)
@@ -27,6 +33,7 @@ class Cell:
     written_in: Any = None  # the loop and step of the last write
     ordinal: int = -1  # its place among the values of that step, once the step is over
     frozen: str = ""  # why it must not be written
+    memory: Memory = field(default_factory=Memory)
 
 
 class Traced(torch.Tensor):
@@ -49,6 +56,14 @@ class Traced(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise ExportError("The model kept a tensor from its export in a global or a cache. Clear that cache.")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return torch.Tensor if is_model_code(sys._getframe(1).f_globals) else Traced
+
+    @__class__.setter
+    def __class__(self, kind: Any) -> None:
+        """`swap_tensors` sets it, to what it is."""
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced({list(self.shape)})"

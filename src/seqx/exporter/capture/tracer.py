@@ -6,12 +6,15 @@ from typing import Any, NoReturn
 
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from seqx.errors import ExportError
 from seqx.exporter.capture.decompositions import DECOMPOSITIONS
-from seqx.exporter.capture.location import user_line
+from seqx.exporter.capture.ledger import VALUE_READERS, Ledger
+from seqx.exporter.capture.location import Site, user_line, user_site
 from seqx.exporter.capture.loop import Loop, join_steps
 from seqx.exporter.capture.lowerings import LOWERINGS, PROMOTING
 from seqx.exporter.capture.sizes import SYMBOLIC, Sizes
@@ -23,23 +26,25 @@ READS_A_VALUE = (
     "needs the value of a tensor or of the step index in Python (`if`, `.item()`, NumPy), which a graph cannot "
     "follow. Keep it in tensors: for a branch, write `torch.where(condition, a, b)`"
 )
-_VALUE_READERS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, sizes: Sizes) -> None:
+    """One that `guesses` takes values from twins, and any operation at all. It serves only to find limits."""
+
+    def __init__(self, sizes: Sizes, guesses: bool = False) -> None:
         super().__init__()
-        self.sizes = sizes
+        self.sizes, self.guesses, self.ledger = sizes, guesses, Ledger()
+        self.doubts: dict[Site, str] = {}  # why the few steps that were run may not stand for all
         self.modules = [""]  # the path of each module being run, outermost first
-        self.called: dict[str, torch.nn.Module] = {}  # since the latest loop began
         self.loops: list[Loop] = []
-        self.numbers: set[int] = set()  # that the code around the loops names
-        self.joins_lists = False
         self.loop: Loop | None = None  # the one that is running
         self.error: ExportError | None = None  # kept, in case the model catches it
 
     def origin(self, call: str) -> Origin:
-        return Origin(self.modules[-1], user_line(), call)
+        return Origin(self.modules[-1], user_line(), call, self.ledger.running.rstrip("_"))
+
+    def doubt(self, what: str) -> None:
+        self.doubts.setdefault(user_site(), f"{self.origin('')} {what}.")
 
     def refuse(self, what: str) -> NoReturn:
         self.error = self.error or ExportError(f"{self.origin('')} {what}.")
@@ -70,7 +75,7 @@ class Tracer(TorchDispatchMode):
             tensor.cell, tensor.recipe = view_of.cell, recipe if earlier is None else lambda x: recipe(earlier(x))
         else:
             tensor.cell, tensor.recipe = Cell(node, self.loop and self.loop.now), None
-            tensor.cell.frozen = "" if view_of is None else _KEEPS_STATE
+            tensor.cell.frozen = "" if view_of is None else KEEPS_STATE
         if self.loop:
             self.loop.touched.append(tensor)
         return tensor
@@ -92,7 +97,7 @@ class Tracer(TorchDispatchMode):
 
     def write(self, tensor: torch.Tensor, value: Node) -> None:
         if not isinstance(tensor, Traced) or tensor.cell.frozen:
-            raise Refusal(tensor.cell.frozen if isinstance(tensor, Traced) else _KEEPS_STATE)
+            raise Refusal(tensor.cell.frozen if isinstance(tensor, Traced) else KEEPS_STATE)
         cell = tensor.cell
         cell.node = write_through(self._contents(cell), tensor.recipe, value) if tensor.recipe else value
         cell.written_in = self.loop and self.loop.now
@@ -128,7 +133,7 @@ class Tracer(TorchDispatchMode):
         if name in LOWERINGS:
             with self.building(name):
                 return self._lower(func, name, args, kwargs)
-        if name not in _VALUE_READERS:
+        if name not in VALUE_READERS:
             with self:
                 result = func.decompose(*args, **kwargs)
                 if result is NotImplemented and func in decomposition_table and not self._is_random(func):
@@ -147,10 +152,27 @@ class Tracer(TorchDispatchMode):
         with self.building(name):
             if self._is_random(func):
                 raise Refusal(f"draws random numbers ({name}) even in evaluation mode. Pass them in as an input")
-            if func._schema.is_mutable or not self.is_constant((args, kwargs)):
-                raise Refusal(READS_A_VALUE if name in _VALUE_READERS else f"calls {func}, which seqx cannot translate")
+            if self.guesses and name not in VALUE_READERS and not self.is_constant((args, kwargs)):
+                return self._shaped_like(func, args, kwargs)
+            known = self.is_constant((args, kwargs)) or (self.guesses and name in VALUE_READERS)
+            if func._schema.is_mutable or not known:
+                raise Refusal(READS_A_VALUE if name in VALUE_READERS else f"calls {func}, which seqx cannot translate")
             result = func(*tree_map(self.real, args), **tree_map(self.real, kwargs))
             return tree_map(lambda x: self.wrap(build.constant(x.clone()), x) if torch.is_tensor(x) else x, result)
+
+    def _shaped_like(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Results of the right sizes, whose values are unknown."""
+
+        def unknown(fake: Any, twin: Any) -> Any:
+            if not torch.is_tensor(twin):
+                return twin
+            return self.wrap(build.variable(tuple(map(self.sizes.formula, fake.shape)), twin.dtype), twin)
+
+        twins = func(*tree_map(self.real, args), **tree_map(self.real, kwargs))
+        with FakeTensorMode(shape_env=self.sizes.env), enable_python_dispatcher():
+            args, kwargs = tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), (args, kwargs))
+            fakes = func(*args, **kwargs)
+        return tree_map(unknown, fakes, twins)
 
     def _mutate(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         target = kwargs.pop("out", args[0])
@@ -169,7 +191,6 @@ class Tracer(TorchDispatchMode):
         if name in ("stack", "cat") and self.loops:
             joined = join_steps(nodes[0], [*nodes[1:], options.get("dim", 0)][0], name == "stack", self.loop)
             if joined is not None:
-                self.joins_lists = True
                 return self.wrap(joined)
         if name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
             func = torch.reshape  # a twin's strides can differ from those in the original
@@ -198,7 +219,7 @@ class Tracer(TorchDispatchMode):
 
 
 _PURE_NAMES = {"_index_put_impl_": "index_put", "__iand__": "__and__", "__ior__": "__or__", "zero_": "zeros_like"}
-_KEEPS_STATE = (
+KEEPS_STATE = (
     "writes into a parameter or buffer, so its result depends on earlier calls. "
     "Keep the state in a local variable, or pass it in and return it"
 )

@@ -19,6 +19,7 @@ class Origin:
     module: str = ""
     line: str = ""  # "file.py:12"
     call: str = ""  # the PyTorch operation
+    within: str = ""  # the one that the model itself called, of which `call` may be a part
 
     def __str__(self) -> str:
         return f"{self.line} (in {self.module})" if self.module else self.line

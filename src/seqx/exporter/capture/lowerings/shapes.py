@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from seqx.exporter.capture.lowerings.registry import lowers
-from seqx.exporter.capture.sizes import holds
+from seqx.exporter.capture.sizes import fits, holds
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.graph import build
 from seqx.exporter.graph.dims import Dim, floor_div, is_static, product, quotient, tidy, with_size
@@ -71,8 +71,8 @@ def _clamp(index: Dim, size: Dim) -> Dim:
     if is_static(index) and index >= 2**62:
         return size
     if holds(index >= 0):
-        return index if holds(index <= size) else size
-    return tidy(index + size) if holds(index + size >= 0) else 0
+        return index if fits(index, size) else size
+    return tidy(index + size) if fits(-index, size) else 0
 
 
 @lowers("slice")

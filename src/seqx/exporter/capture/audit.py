@@ -1,0 +1,132 @@
+"""Establishes for which sizes a trace is the model.
+
+A trace stands for every size only if the model takes that one path at them all. So the model is also run for real, and
+its other paths are traced for their limits. What stays in doubt is compared at a long length, which is then the limit.
+"""
+
+from dataclasses import replace
+
+from seqx.errors import ExportError
+from seqx.exporter.capture.comparing import Comparer, Disagreement
+from seqx.exporter.capture.ledger import Gap
+from seqx.exporter.capture.recorder import Recorder, Trace, Way
+from seqx.exporter.capture.sizes import Limits
+from seqx.exporter.graph.dims import BATCH, TIME
+
+_SHORTEST_AUDIT = 8
+_LONG_AUDIT = 4096
+_MOST_STRETCHES = 6  # of lengths, on another path, that are traced one by one
+_LONGEST_STRETCH = 1025  # that is looked past, unless a maximum length asks for more
+_OTHER_DIGITS = ("7", "1234567890")
+
+
+class Audit:
+    def __init__(self, recorder: Recorder, trace: Trace, synthetic: bool, max_length: int | None) -> None:
+        self._recorder, self._trace, self._max_length = recorder, trace, max_length
+        self._limits, self._comparer = trace.tracer.sizes.limits(), Comparer(recorder, trace, synthetic)
+        self._batch = recorder.example.batch
+        self._doubts = {self._batch: list(trace.tracer.doubts.values())}  # by the batch at which they arise
+        self.one_step_differs = False
+        self._special = set(trace.tracer.sizes.differ_at_one)
+
+    def limits(self) -> Limits:
+        trace, steps = self._trace, max((len(loop.steps) for loop in self._trace.tracer.loops), default=0)
+        length = self._within(max(_SHORTEST_AUDIT, steps + 2))
+        self._refuse_reading_digits()
+        if trace.way.compiling:
+            self._follow(Way(guesses=True), self._batch)
+        if BATCH in self._special:
+            self._follow(Way(guesses=True, ones=frozenset([BATCH])), 1)
+        for batch in (self._batch, 1):
+            self._compare(batch, self._within(length))
+        if self._limits.min_length == 1:
+            self._audit_one_step()
+        for batch, doubts in self._doubts.items():
+            if doubts:
+                self._audit_long(batch, doubts[0])
+        return self._limits
+
+    def _within(self, length: int) -> int:
+        return min(max(length, self._limits.min_length), self._limits.max_length or length + self._limits.min_length)
+
+    def _compare(self, batch: int, length: int) -> None:
+        try:
+            if doubt := self._comparer.compare(batch, length):
+                self._doubts.setdefault(batch, []).append(doubt)
+        except Disagreement as found:
+            raise ExportError(str(found)) from None
+
+    def _audit_one_step(self) -> None:
+        try:
+            for batch in (self._batch, 1):
+                self._comparer.compare(batch, 1)
+        except Disagreement as found:
+            self.one_step_differs = True
+            self._narrow(Limits(min_length=2, causes={"min_length": f"The length is at least 2. {found}"}))
+            return
+        if TIME in self._special and (other := self._other(Way(guesses=True, ones=frozenset([TIME])))):
+            self._narrow(Limits().taking(other[1], "max_batch"))
+
+    def _audit_long(self, batch: int, doubt: str) -> None:
+        wanted = self._within(self._max_length or max(_LONG_AUDIT, self._recorder.example.length))
+        try:
+            length = self._comparer.compare_far(batch, self._within(1), wanted, insist=bool(self._max_length))
+        except Disagreement as found:
+            raise ExportError(f"{doubt}\n{found}") from None
+        note = f"The length is at most {length}, as far as the model was run, because {doubt} Or give a max_length."
+        self._narrow(Limits(max_length=length, causes={"max_length": note}))
+
+    def _refuse_reading_digits(self) -> None:
+        """Text with a size in it may be shown, but must not steer the model."""
+        tracer = self._trace.tracer
+        for digits in _OTHER_DIGITS if tracer.sizes.written_at else ():
+            other = self._recorder.trace(replace(self._trace.way, digits=digits)).tracer
+            if Gap.between(other.ledger, tracer.ledger) or other.sizes.limits() != self._limits:
+                raise ExportError(
+                    f"{tracer.sizes.written_at} makes text of a size, and the model acts on that text, which a graph "
+                    "cannot follow. Compare the number."
+                )
+
+    def _other(self, way: Way) -> tuple[Trace, Limits] | None:
+        try:
+            trace = self._recorder.trace(way)
+            return trace, trace.tracer.sizes.limits()
+        except ExportError as error:
+            if TIME not in way.ones:
+                when = "at batch 1" if way.ones else "when it is not being exported"
+                cause = str(error).partition("\n")[0]
+                batch = 1 if way.ones else self._batch
+                self._doubts.setdefault(batch, []).append(f"seqx cannot follow the path that it takes {when}: {cause}")
+            return None
+
+    def _follow(self, way: Way, batch: int) -> None:
+        """Another path has limits of its own. Past each, the model is compared again, and the limit may move on."""
+        if not (first := self._other(way)):
+            return
+        known = self._absorb(first[0], batch, first[1])
+        for _ in range(_MOST_STRETCHES):
+            if known.min_length > max(self._limits.min_length, 2):
+                length = known.min_length - 1
+            elif known.max_length and known.max_length < self._within(self._max_length or _LONGEST_STRETCH):
+                length = known.max_length + 1
+            else:
+                break
+            try:
+                trace = self._recorder.trace(replace(way, length=length))
+                beyond = trace.tracer.sizes.limits()
+                if not self._comparer.agree_at(batch, self._within(min(length * 5 // 4, beyond.max_length or 2**31))):
+                    break
+            except (ExportError, Disagreement):
+                break
+            known = known.taking(
+                self._absorb(trace, batch, beyond), "max_length" if length > known.min_length else "min_length"
+            )
+        self._narrow(known if known.min_length > 2 else known.taking(Limits(), "min_length"))
+
+    def _absorb(self, trace: Trace, batch: int, limits: Limits) -> Limits:
+        self._doubts.setdefault(batch, []).extend(trace.tracer.doubts.values())
+        self._special |= trace.tracer.sizes.differ_at_one
+        return limits
+
+    def _narrow(self, other: Limits) -> None:
+        self._limits = self._limits & other

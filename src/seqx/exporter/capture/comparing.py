@@ -1,0 +1,279 @@
+"""Compares a trace with real runs of its model, first by the operations that each made and then by their values."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqx.exporter import describe
+from seqx.exporter.capture.decisions import Coverage
+from seqx.exporter.capture.ledger import Call, Entry, Gap, Ledger
+from seqx.exporter.capture.location import is_deliberate
+from seqx.exporter.capture.recorder import Recorder, Trace
+from seqx.exporter.graph.dims import BATCH, TIME
+from seqx.exporter.graph.interpret import Interpreter
+from seqx.exporter.graph.node import Node, dependents, walk
+from seqx.parity.probes import draw
+from seqx.runtime.manifest import Manifest
+
+_TOLERANCE = 1e-3  # the parity check holds the file to its own; this one is after differences in kind
+_ALWAYS, _IF_NEEDED = (1, 1e3, 1e6), (30, 1e-3, 1e-8, 1e12, 0, 1, 1, 1)
+_MOST_OPERATIONS, _MOST_ELEMENTS = 400_000, 2**27
+_EXTREMES = {False: (-1e30, 0, 1e30), True: (-1, 0, 2**20)}  # for a float, and for a whole number that may be a size
+
+Inputs = Sequence[Tensor]
+
+
+class Disagreement(Exception):
+    """The model is not shown to compute what its trace does."""
+
+
+@dataclass
+class _Run:
+    inputs: Inputs
+    outputs: list[Tensor]
+    ledger: Ledger
+    coverage: Coverage
+    forced: dict[Call, Any]
+
+
+class Comparer:
+    def __init__(self, recorder: Recorder, trace: Trace, synthetic: bool) -> None:
+        self._recorder, self._trace, self._captured = recorder, trace, trace.tracer.ledger
+        self._manifest = Manifest(describe.inputs_of(trace.graph, recorder.example, synthetic), ())
+        self._explained: set[tuple[int, Call]] = set()  # the calls that differ at a batch, and do no harm
+        self._paths: set[frozenset[Call]] = set()  # that the model was seen to take, and to agree on
+        self._failure = Exception()  # of the latest run that failed
+        self._on_input = _reading_inputs(trace.graph.roots)
+
+    def compare(self, batch: int, length: int) -> str | None:
+        """Raises a Disagreement, or gives a doubt about greater lengths, or nothing."""
+        run = self._run(self._draw(batch, length), length)
+        if run is None or not self._gap(run):
+            return None
+        return self._approaching(*self._explain(batch, length), batch, length)
+
+    def compare_far(self, batch: int, shortest: int, wanted: int, insist: bool) -> int:
+        """Gives the length, up to the one that is wanted, at which the two were seen to agree."""
+        length = wanted if insist else self.affordable(batch, shortest, wanted)
+        while length >= shortest:
+            if self.agree_at(batch, length):
+                return length
+            length //= 2
+        raise Disagreement("The model fails, or gives nothing but rounding noise, at every length that was tried.")
+
+    def agree_at(self, batch: int, length: int) -> bool:
+        """By their values, even if they make the same calls. False if that cannot be told."""
+        if (run := self._run(self._draw(batch, length), length)) is None:
+            return False
+        gap = self._gap(run)
+        if all((batch, call) in self._explained for call in (*gap.real, *gap.captured)):
+            return self._agrees(run)
+        return bool(self._explain(batch, length))
+
+    def affordable(self, batch: int, shortest: int, wanted: int) -> int:
+        lengths = [min(wanted, max(shortest, 32) * factor) for factor in (1, 2)]
+        short, long = (self._run(self._draw(batch, length), length) for length in lengths)
+        if not short or not long or lengths[0] == lengths[1]:
+            return min(wanted, lengths[1])
+        costs = [
+            (short.ledger.operations, long.ledger.operations, _MOST_OPERATIONS),
+            (short.ledger.largest, long.ledger.largest, _MOST_ELEMENTS),
+        ]
+        # Whatever grows at all may come to grow with the square.
+        ratio = min((most / new) ** (1 if new <= 2 * old else 0.5) for old, new, most in costs if new)
+        return min(wanted, max(lengths[1], 2 ** int(math.log2(max(lengths[1] * ratio, 1)))))
+
+    def _explain(self, batch: int, length: int) -> tuple[Gap, Coverage]:
+        """Where the operations differ, the values must not, on probes that cross every threshold of the difference."""
+        coverage, gap, first = Coverage(), Gap({}, {}), None
+        askers: dict[Call, _Run] = {}  # for each test of a value, a run that made it
+        for inputs, kind in self._probes(batch, length):
+            reads = [call for call in _one_sided(gap) if gap.real[call].on_input]
+            if kind != "always" and first and not self._undecided(gap, coverage) and not reads:
+                break
+            run = self._run(inputs, length, measured=True)
+            try:
+                if run is None or not self._agrees(run, gap):
+                    continue
+            except Disagreement:
+                if kind != "uniform":
+                    raise
+                continue
+            first = first or run
+            coverage.merge(run.coverage)
+            gap.add(self._gap(run))
+            askers = dict.fromkeys(run.ledger.entries, run) | askers
+            self._paths.add(frozenset(run.ledger.live()))
+        where = _sizes(batch, length)
+        if first is None:
+            raise Disagreement(f"{where} the model takes a path that seqx cannot compare with the one that it traced.")
+        for call in _one_sided(gap):
+            self._force(askers[call], call, gap, coverage)
+        if undecided := self._undecided(gap, coverage):
+            raise Disagreement(
+                f"{where} the model takes another path than the one that was traced, and only one of them has the "
+                f"`{undecided[0].op}` at {undecided[0].site}, whose effect no probe reaches. Use one path for both."
+            )
+        self._explained |= {(batch, call) for call in (*gap.real, *gap.captured)}
+        return gap, coverage
+
+    def _force(self, run: _Run, call: Call, gap: Gap, coverage: Coverage) -> None:
+        """The model tests a value in Python. With another answer it must reject the input, or compute the same."""
+        answer = next(iter(gap.real[call].answers))
+        is_test = isinstance(answer, bool)
+        for other in [not answer] if is_test else map(type(answer), _EXTREMES[type(answer) is int]):
+            forced = self._run(run.inputs, run.coverage.length, measured=True, forced={call: other})
+            if forced is None:
+                harmless = not is_test or is_deliberate(self._failure)
+            elif harmless := not is_test and forced.ledger.entries.keys() == run.ledger.entries.keys():
+                continue  # a number that is computed with, and chooses no path
+            else:
+                # A shortcut that was right when it was truly taken need not be on an input that it is not for.
+                harmless = frozenset(forced.ledger.live()) in self._paths - {frozenset(run.ledger.live())}
+                with suppress(Disagreement):
+                    harmless = harmless or self._agrees(forced, gap)
+                coverage.merge(forced.coverage)
+                gap.add(Gap(self._gap(forced).real, {}))
+            if not harmless:
+                raise Disagreement(
+                    f"{call.site} tests a tensor's value in Python, except while it is exported, and the result "
+                    "depends on the answer. Write `torch.where(condition, a, b)`."
+                )
+
+    def _decisions(self, gap: Gap) -> dict[Any, Call]:
+        """Those that one side makes and the other does not, each by the key under which its coverage is kept."""
+
+        def kinds(entries: dict[Call, Entry]) -> set[Any]:
+            return {(call.op, numbers) for call, entry in entries.items() for numbers in entry.numbers}
+
+        def unmatched(entries: dict[Call, Entry], others: dict[Call, Entry]) -> list[Call]:
+            deciding = {call: entry for call, entry in entries.items() if entry.decides}
+            return [c for c, entry in deciding.items() if not entry.numbers or not kinds({c: entry}) <= kinds(others)]
+
+        real = {call: call for call in unmatched(gap.real, gap.captured)}
+        return real | {(str(call.site), call.op): call for call in unmatched(gap.captured, gap.real)}
+
+    def _undecided(self, gap: Gap, coverage: Coverage) -> list[Call]:
+        calls = self._decisions(gap)
+        return [calls[key] for key, decision in coverage.open_among(calls) if decision.on_input]
+
+    def _approaching(self, gap: Gap, coverage: Coverage, batch: int, length: int) -> str | None:
+        """A threshold on positions that the probes are too short to cross comes nearer at a greater length."""
+        calls, limits = self._decisions(gap), self._trace.tracer.sizes.limits()
+        longer = min(2 * length + 1, limits.max_length or 2**31)
+        if length == 1 or longer == length or not coverage.one_sided(calls):
+            return None
+        if (run := self._run(self._draw(batch, longer), longer, measured=True)) and self._agrees(run, gap):
+            coverage.merge(run.coverage)
+        near = [calls[key] for key, _ in coverage.open_among(calls)]
+        return f"{near[0].site} tests a position, on only one of the model's paths." if near else None
+
+    def _gap(self, run: _Run) -> Gap:
+        return Gap.between(run.ledger, self._captured, one_step=run.coverage.length == 1)
+
+    def _draw(self, batch: int, length: int, seed: int = 0) -> list[Tensor]:
+        return [torch.from_numpy(array) for array in draw(self._manifest, batch, length, seed)]
+
+    def _probes(self, batch: int, length: int) -> Iterator[tuple[Inputs, str]]:
+        """Each with its kind. One whose ids and masks are all alike may not be an input that the model is meant for."""
+        for seed, scale in enumerate((*_ALWAYS, *_IF_NEEDED)):
+            inputs = self._draw(batch, length, seed)
+            always = seed == 0 or (seed < len(_ALWAYS) and any(map(_is_measure, inputs)))
+            yield [t * scale if _is_measure(t) else t for t in inputs], "always" if always else "if needed"
+            if seed == len(_ALWAYS) - 1:
+                for pick in (torch.max, torch.min):
+                    yield [t if _is_measure(t) else pick(t).expand_as(t).clone() for t in inputs], "uniform"
+
+    def _run(self, inputs: Inputs, length: int, measured: bool = False, forced: Any = None) -> _Run | None:
+        """None if the model fails on these inputs, and so has no answer to be held to."""
+        coverage = Coverage(length)
+        ledger = Ledger(coverage if measured else None, forced)
+        try:
+            return _Run(inputs, self._recorder.run(inputs, self._trace.routes, ledger), ledger, coverage, forced)
+        except Exception as error:
+            self._failure = error
+            return None
+
+    def _sizes_of(self, run: _Run) -> dict[Any, int]:
+        pairs = zip(self._trace.graph.inputs, run.inputs, strict=True)
+        sizes = {size: count for node, tensor in pairs for size, count in zip(node.shape, tensor.shape, strict=True)}
+        return {symbol: sizes[symbol] for symbol in (BATCH, TIME)}
+
+    def _interpret(self, run: _Run, **options: Any) -> list[Tensor]:
+        graph = self._trace.graph
+        given = dict(zip(graph.inputs, run.inputs, strict=True))
+        return Interpreter(self._sizes_of(run), **options).run(graph.outputs, given)
+
+    def _agrees(self, run: _Run, known: Gap | None = None) -> bool:
+        """False if rounding could explain the difference. Raises if it could not.
+
+        The run's coverage gains the graph's decisions that it, or the runs behind `known`, did not make.
+        """
+        gap, (batch, length) = self._gap(run), self._sizes_of(run).values()
+        watched = self._decisions(Gap({}, gap.captured | known.captured)) if known is not None else {}
+
+        def observe(node: Node, args: Sequence[Any]) -> None:
+            if (key := (node.origin.line, node.origin.within)) in watched and not node.is_constant:
+                run.coverage.note(key, node.op, args, {}, node in self._on_input, node)
+
+        try:
+            outputs = self._interpret(run, observe=observe)
+        except (IndexError, RuntimeError):  # as the file would, it rejects an index that is out of range
+            return False
+        error = _error(outputs, run.outputs)
+        if error <= _TOLERANCE:
+            return True
+        if math.isnan(error):
+            return False
+        if error < math.inf:
+            nudged = [tensor * (1 + 1e-6) if _is_measure(tensor) else tensor for tensor in run.inputs]
+            again = self._run(nudged, length, forced=run.forced)
+            noise = _error(self._interpret(run, precise=True), outputs)
+            if not error > 30 * (noise + (_error(again.outputs, run.outputs) if again else 0)):
+                return False
+        lines = sorted({str(call.site) for call in (*gap.real, *gap.captured)})
+        raise Disagreement(
+            f"{_sizes(batch, length)} the model computes something else than what was traced"
+            + (f", at {', '.join(lines[:3])}. Use one path for every size, exported or not." if lines else ".")
+        )
+
+
+def _sizes(batch: int, length: int) -> str:
+    return f"At batch {batch} and length {length},"
+
+
+def _one_sided(gap: Gap) -> list[Call]:
+    """The tests of values in Python that have not been seen to go both ways."""
+    return [call for call, entry in gap.real.items() if entry.answers and entry.answers != {False, True}]
+
+
+def _is_measure(tensor: Tensor) -> bool:
+    """As opposed to ids and masks."""
+    return tensor.is_floating_point() and not set(tensor.flatten()[:64].tolist()) <= {0, 1, -math.inf}
+
+
+def _error(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """As a share of the largest value. NaN if either side has overflowed where the other has not."""
+    errors = [0.0]
+    for got, wanted in zip(outputs, expected, strict=True):
+        if got.shape != wanted.shape:
+            return math.inf
+        finite = wanted.isfinite()
+        if not torch.equal(got.isfinite(), finite) or (wanted.numel() and not finite.any()):
+            return math.nan
+        if finite.any():
+            got, wanted = (tensor[finite].double() if not finite.all() else tensor.float() for tensor in (got, wanted))
+            errors.append(((got - wanted).abs().max() / wanted.abs().max().clamp(min=1e-30)).item())
+    return max(errors)
+
+
+def _reading_inputs(roots: Sequence[Node]) -> set[Node]:
+    """In a loop's body, every variable counts as an input."""
+    nodes = walk(roots)
+    bodies = [_reading_inputs(node.attrs[0].results) for node in nodes if node.op == "scan"]
+    return dependents(nodes, [node for node in nodes if node.op in ("input", "variable")]).union(*bodies)

@@ -1,0 +1,104 @@
+"""Decides whether a function computes what its replacement does, from the operations that it runs.
+
+It must agree on every probe, and the probes must have left it nowhere to hide: they cross each threshold that it tests
+a value against, and are longer than each number that it measures a position against.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqx.exporter.capture.decisions import Coverage, Decision
+from seqx.exporter.capture.ledger import Call, Ledger, whole_operations
+from seqx.exporter.capture.positions import numbers_that_meet_positions
+from seqx.parity.calling import leaves
+from seqx.parity.namespaces import Namespace
+
+_SHORT_LENGTHS = (1, 2, 3, 4, 9)
+_FIRST_LONG, _GROWTH = 13, 5
+_MOST_OPERATIONS = 20_000
+
+
+@dataclass(frozen=True)
+class Probe:
+    """With nothing `expected`, it only serves to cross thresholds. `floor` is an error that never counts."""
+
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    expected: Any = None
+    floor: float | None = None  # by default a share of the largest expected value
+
+    def run(self, function: Callable[..., Any], ledger: Ledger | None = None) -> bool:
+        arguments = [value.clone() if torch.is_tensor(value) else value for value in self.arguments]
+        if ledger:
+            ledger.inputs(_tensors((arguments, self.options)))
+        with ledger or nullcontext():
+            results = _tensors(function(*arguments, **self.options))
+        if ledger:
+            ledger.outputs(results)
+        wanted = _tensors(self.expected)
+        return not wanted or (len(results) == len(wanted) and all(map(self._is_close, results, wanted)))
+
+    def _is_close(self, got: Tensor, wanted: Tensor) -> bool:
+        floor = 2e-5 * wanted.abs().max().item() if self.floor is None else self.floor
+        return got.shape == wanted.shape and torch.allclose(got, wanted, rtol=1e-4, atol=floor)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(value) if torch.is_tensor(leaf)]
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """What a replacement computes. A long probe must let its first step bear on its last."""
+
+    short_probes: Callable[[int], Iterable[Probe]]
+    long_probes: Callable[[int], Iterable[Probe]]
+    longest: int
+    excuses: Callable[[Decision], bool] = lambda decision: False
+
+    def is_computed_by(self, function: Callable[..., Any], namespaces: list[Namespace]) -> bool:
+        try:
+            with whole_operations():
+                glance = all(probe.run(function) for probe in self.short_probes(_SHORT_LENGTHS[-2]))
+                return glance and self._withstands(function, namespaces)
+        except Exception:  # a function of the same name that does another job
+            return False
+
+    def _withstands(self, function: Callable[..., Any], namespaces: list[Namespace]) -> bool:
+        coverage, live, numbers = Coverage(), set[Call](), set[float]()
+
+        def operations(probes: Iterable[Probe], length: int) -> int:
+            """How many they ran, or none if one failed."""
+            coverage.length, total = length, 1
+            for probe in probes:
+                ledger = Ledger(coverage)
+                if not probe.run(function, ledger) or any(entry.answers for entry in ledger.entries.values()):
+                    return 0
+                live.update(ledger.live())
+                total += ledger.operations
+            return total
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with numbers_that_meet_positions(namespaces, numbers):
+                return function(*args, **kwargs)
+
+        for length in _SHORT_LENGTHS:
+            if not operations(self.short_probes(length), length):
+                return False
+        for probe in (*self.short_probes(_SHORT_LENGTHS[1]), *self.long_probes(_SHORT_LENGTHS[-1])):
+            probe.run(watched)
+        shorter, length = _SHORT_LENGTHS[-1], _FIRST_LONG
+        earlier = operations(self.long_probes(shorter), shorter)
+        while earlier and (count := operations(self.long_probes(length), length)):
+            next_count = count * _GROWTH ** math.log(count / earlier, length / shorter)
+            if length == self.longest or next_count > _MOST_OPERATIONS:
+                undecided = [found for _, found in coverage.open_among(live) if not self.excuses(found)]
+                return not undecided and 2 * max(numbers, default=0) < length
+            shorter, length, earlier = length, min(length * _GROWTH, self.longest), count
+        return False

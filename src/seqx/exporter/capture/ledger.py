@@ -1,0 +1,226 @@
+"""A record of the operations that a model runs, and of which feeds which. Runs on one path leave equal records."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from seqx.exporter.capture.decisions import Coverage, is_decision
+from seqx.exporter.capture.location import Site, user_site
+from seqx.exporter.capture.sizes import SYMBOLIC
+from seqx.exporter.capture.tensors import Traced
+
+VALUE_READERS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
+_COPIES = ("clone", "_to_copy", "copy_", "cat", "concat", "stack", "_unsafe_view", "type_as", "dropout", "detach_")
+
+
+class Call(NamedTuple):
+    site: Site
+    op: str
+
+
+@dataclass
+class Entry:
+    """All the times that one call was made."""
+
+    sources: set[tuple[int, Call]] = field(default_factory=set)  # by the place of the operand
+    numbers: set[tuple[Any, ...]] = field(default_factory=set)
+    decides: bool = False
+    counts_steps: bool = True  # it only did what, in a real run, Python does with the step index
+    on_input: bool = False
+    late: bool = True  # it was made only in a loop's later steps
+    answers: set[Any] = field(default_factory=set)  # that it gave to Python
+
+
+class _Contents(NamedTuple):
+    makers: frozenset[Call] = frozenset()
+    from_input: bool = False
+    from_step: bool = False
+
+
+class Ledger(TorchDispatchMode):
+    """Views and copies are not entered, since those depend on how tensors lie in memory.
+
+    `coverage` is told how each decision went. `forced` has answers to give to Python in place of the true ones.
+    """
+
+    def __init__(self, coverage: Coverage | None = None, forced: dict[Call, Any] | None = None) -> None:
+        super().__init__()
+        self._coverage, self._forced = coverage, forced or {}
+        self.entries: dict[Call, Entry] = {}
+        self.varying: set[Site] = set()  # where a size or the step index is an operand
+        self.running = ""
+        self.past_first_step = False
+        self.counts_with_tensors = False  # as `for t in torch.arange(length)` does, which a real run reads in Python
+        self.operations = self.largest = 0
+        self._contents: WeakKeyDictionary[Any, _Contents] = WeakKeyDictionary()
+        self._results: set[Call] = set()
+
+    def _of(self, tensor: Tensor) -> _Contents:
+        return self._contents.get(_memory(tensor), _NOTHING)
+
+    def inputs(self, tensors: Iterable[Tensor]) -> None:
+        self._contents.update((_memory(tensor), _Contents(from_input=True)) for tensor in tensors)
+
+    def step_index(self, tensor: Tensor) -> Tensor:
+        self.varying.add(user_site())
+        self._contents[_memory(tensor)] = _Contents(from_step=True)
+        return tensor
+
+    def copied(self, source: Tensor, copy: Tensor) -> Tensor:
+        self._contents[_memory(copy)] = self._of(source)
+        return copy
+
+    def outputs(self, tensors: Iterable[Tensor]) -> None:
+        self._results.update(maker for tensor in tensors for maker in self._of(tensor).makers)
+
+    def as_one(self, name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """The function, entered as a single operation."""
+
+        def entered(*args: Any, **kwargs: Any) -> Tensor:
+            return self._enter(name, function, args, kwargs, moves=False)
+
+        return entered
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operations += 1
+        name, moves = _described(func)
+        return self._enter(name, func, args, kwargs or {}, moves)
+
+    def _enter(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], moves: bool) -> Any:
+        if self.running:
+            return func(*args, **kwargs)
+        operands = list(_flat((*args, *kwargs.values())))
+        contents = [self._of(value) if isinstance(value, Tensor) else _NOTHING for value in operands]
+        if name.endswith("_like") or name.startswith("new_"):  # they read only a shape
+            contents[0] = _NOTHING
+        from_input, from_step = any(c.from_input for c in contents), any(c.from_step for c in contents)
+        call = None if moves else Call(user_site(), name.rstrip("_"))
+        if call and self._coverage:  # before an operation in place loses its operand
+            self._coverage.note(call, call.op, args, kwargs, from_input)
+        self.running = name
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self.running = ""
+        if call:
+            entry = self._note(call, operands, contents, from_step and not from_input)
+            entry.decides |= is_decision(call.op, args, kwargs)
+            if name in VALUE_READERS:
+                entry.answers.add(result)
+                return self._forced.get(call, result)
+        makers = frozenset([call]) if call else frozenset().union(*(part.makers for part in contents))
+        for tensor in _flat((result,)):
+            if isinstance(tensor, Tensor):
+                self._contents[_memory(tensor)] = _Contents(makers, from_input, from_step)
+                self.largest = max(self.largest, 0 if isinstance(tensor, Traced) or moves else tensor.numel())
+        return result
+
+    def _note(self, call: Call, operands: list[Any], contents: list[_Contents], counts_steps: bool) -> Entry:
+        entry = self.entries.setdefault(call, Entry())
+        entry.sources.update((place, maker) for place, part in enumerate(contents) for maker in part.makers)
+        entry.counts_steps &= counts_steps
+        entry.on_input |= any(part.from_input for part in contents)
+        entry.late &= self.past_first_step
+        uses_step = any(part.from_step and not part.from_input for part in contents)
+        if uses_step or any(isinstance(value, SYMBOLIC) for value in operands):
+            self.varying.add(call.site)
+        else:
+            entry.numbers.add(tuple(repr(value) for value in operands if isinstance(value, int | float | str)))
+        return entry
+
+    def live(self) -> dict[Call, Entry]:
+        """The calls that the outputs depend on."""
+        found, pending = {}, list(self._results)
+        while pending:
+            if (call := pending.pop()) not in found:
+                found[call] = self.entries[call]
+                pending += (source for _, source in found[call].sources)
+        return found
+
+
+@dataclass
+class Gap:
+    """The calls in which a real run differs from a capture."""
+
+    real: dict[Call, Entry]
+    captured: dict[Call, Entry]
+
+    def __bool__(self) -> bool:
+        return bool(self.real or self.captured)
+
+    def add(self, other: "Gap") -> None:
+        self.captured |= other.captured
+        for call, entry in other.real.items():
+            known = self.real.setdefault(call, entry)
+            known.answers |= entry.answers
+            known.numbers |= entry.numbers
+
+    @classmethod
+    def between(cls, real: Ledger, captured: Ledger, one_step: bool = False) -> "Gap":
+        """A real run of one step lacks a loop's later steps, and never uses what it leaves for them."""
+
+        def common(call: Call) -> Any:
+            return call.site if call.site in captured.varying else call
+
+        def facts(call: Call, entry: Entry) -> dict[Any, Call]:
+            if call.site in captured.varying:
+                return {call.site: call} | {(call.site, common(source)): source for _, source in entry.sources}
+            made = {(call, numbers): call for numbers in entry.numbers}
+            return made | {(call, place, common(source)): source for place, source in entry.sources}
+
+        ran, traced = real.live(), captured.live()
+        known = {fact for call, entry in traced.items() for fact in facts(call, entry)}
+        new = {blamed for c, entry in ran.items() for fact, blamed in facts(c, entry).items() if fact not in known}
+        reads = {call for call, entry in real.entries.items() if entry.answers and call not in captured.entries}
+        new |= {call for call in reads if real.entries[call].on_input or not captured.counts_with_tensors}
+        reached = real.entries if one_step else ran
+        made = {(common(call), numbers) for call, entry in reached.items() for numbers in (*entry.numbers, None)}
+        skipped = {
+            call: entry
+            for call, entry in traced.items()
+            for numbers in ([None] if call.site in captured.varying else entry.numbers)
+            if not entry.counts_steps and not (one_step and entry.late) and (common(call), numbers) not in made
+        }
+        return cls({call: real.entries[call] for call in new}, skipped)
+
+
+_NOTHING = _Contents()
+
+
+@contextmanager
+def whole_operations() -> Iterator[None]:
+    """Operations such as `linear` reach a ledger before PyTorch takes them apart, as they do in capture."""
+    with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
+        yield
+
+
+@cache
+def _described(func: Any) -> tuple[str, bool]:
+    """An operation's name, and whether it only moves values."""
+    name = func.overloadpacket.__name__
+    return name, name in _COPIES or func.is_view
+
+
+def _memory(tensor: Tensor) -> Any:
+    if isinstance(tensor, Traced):
+        return tensor.cell.memory
+    return tensor.untyped_storage() if tensor.layout is torch.strided else _Unstored
+
+
+class _Unstored:
+    """Stands for the memory of every sparse tensor."""
+
+
+def _flat(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from value
+        else:
+            yield value

@@ -1,0 +1,211 @@
+"""Runs a model in the two ways that capture needs: on symbolic tensors, and for real."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from types import CodeType
+from typing import Any
+
+import sympy
+import torch
+
+from seqx.errors import ExportError, InputError, SeqxError
+from seqx.exporter.capture import meanings
+from seqx.exporter.capture.encoders import without_shortcuts
+from seqx.exporter.capture.interceptor import Interceptor
+from seqx.exporter.capture.ledger import Ledger, whole_operations
+from seqx.exporter.capture.location import error_line
+from seqx.exporter.capture.python_builtins import symbolic_builtins
+from seqx.exporter.capture.python_state import Reach
+from seqx.exporter.capture.sizes import Sizes
+from seqx.exporter.capture.steps import LoopRunner
+from seqx.exporter.capture.substitutes import Substitutes
+from seqx.exporter.capture.tracer import Tracer
+from seqx.exporter.example import Example
+from seqx.exporter.graph import build
+from seqx.exporter.graph.dims import BATCH, TIME, bind
+from seqx.exporter.graph.node import Node
+from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.passes.lift_loops import lift_loops
+from seqx.exporter.preserving import Attributes
+from seqx.models import scans
+from seqx.parity import calling
+from seqx.parity.namespaces import Namespace, assigned, code_used, model_namespaces, with_builtins
+from seqx.runtime.manifest import Route
+
+_VIEW_TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+_COMPILER_QUESTIONS = (torch.compiler.is_compiling.__code__, torch.compiler.is_exporting.__code__)
+
+
+@dataclass(frozen=True)
+class Way:
+    """One way to trace a model."""
+
+    compiling: bool = False  # as under torch.export, where libraries skip their checks of values
+    guesses: bool = False
+    ones: frozenset[sympy.Symbol] = frozenset()  # the sizes that are fixed at 1
+    length: int | None = None  # in place of the example's
+    digits: str = ""
+
+
+@dataclass(frozen=True)
+class Trace:
+    way: Way
+    graph: Graph
+    routes: dict[str, Route]  # of each output, by name
+    tracer: Tracer
+
+
+class Recorder:
+    def __init__(
+        self, model: torch.nn.Module, example: Example, keep: Sequence[str] | None, guard: AbstractContextManager[Any]
+    ) -> None:
+        self.example, self._model, self._keep, self._guard = example, model, keep, guard
+        code = self._warm_up()
+        self.asks_if_compiling = any(part in _COMPILER_QUESTIONS for part, _ in code)
+        self.substitutes, self._reach = Substitutes(code), Reach(code)
+        self._namespaces = [*model_namespaces(code), vars(meanings), vars(scans)]
+        self._attributes = Attributes(model)
+
+    def _warm_up(self) -> list[tuple[CodeType, Namespace]]:
+        """Run one row for real: lazy set-up happens, and the code that the model uses shows itself."""
+        attributes, arguments = Attributes(self._model), self.example.arguments(self.example.first_row())
+        try:
+            with without_shortcuts(self._model), self._guard:
+                return code_used(lambda: calling.call(self._model, arguments))
+        except SeqxError:
+            raise
+        except Exception as error:
+            where = error_line(error)
+            raise InputError(f"The model fails on one row of its example, at {where}: {error!r}") from error
+        finally:
+            # A table cached for the example's length would otherwise become a limit on the length.
+            attributes.restore(only_tensors=True)
+
+    def run(self, inputs: Sequence[torch.Tensor], routes: Mapping[str, Route], ledger: Ledger) -> list[torch.Tensor]:
+        """The outputs on plain tensors, with Python's own built-ins."""
+        inputs = [tensor.to(like.device, copy=True) for tensor, like in zip(inputs, self.example.values, strict=True)]
+        arguments = self.example.arguments(inputs)
+        ledger.inputs(inputs)
+        try:
+            with self.substitutes.installed(self._model, ledger), whole_operations(), self._guard, ledger:
+                result = calling.call(self._model, arguments)
+        finally:
+            self._attributes.restore()
+        outputs = [calling.follow(result, route) for route in routes.values()]
+        ledger.outputs(outputs)
+        return [output.cpu() for output in outputs]
+
+    def trace(self, way: Way) -> Trace:
+        example = replace(self.example, length=way.length or self.example.length)
+        with _collector_paused():
+            tracer = Tracer(Sizes(example.batch, example.length, way.digits), way.guesses)
+            graph, routes = self._record(replace(example, length=1) if TIME in way.ones else example, way, tracer)
+        return Trace(way, graph if way.guesses else lift_loops(graph, tracer.loops, tracer.sizes), routes, tracer)
+
+    def _record(self, example: Example, way: Way, tracer: Tracer) -> tuple[Graph, dict[str, Route]]:
+        twins, ones = list(example.tensors(1 if BATCH in way.ones else example.batch)), dict.fromkeys(way.ones, 1)
+        inputs = tuple(
+            build.graph_input(spec.name, tuple(bind(size, ones) for size in example.shape_of(spec)), twin.dtype)
+            for spec, twin in twins
+        )
+        runner = LoopRunner(tracer, self._reach)
+        with ExitStack() as stack:
+            stack.callback(self._attributes.restore)
+            stack.enter_context(runner.lists)
+            stack.enter_context(torch.backends.opt_einsum.flags(enabled=False))  # its planner fixes the sizes
+            stack.enter_context(tracer.sizes.installed())
+            stack.enter_context(self.substitutes.installed(self._model, tracer.ledger, tracer))
+            stack.enter_context(with_builtins(self._namespaces, symbolic_builtins(runner)))
+            for flag in ("_is_compiling_flag", "_is_exporting_flag") if way.compiling else ():
+                stack.enter_context(assigned(vars(torch.compiler), flag, True))
+            taps = stack.enter_context(_following_modules(self._model, tracer))
+            # In inference mode, whole operations such as `linear` reach the tracer before PyTorch takes them apart.
+            with torch.inference_mode(), torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):
+                tensors = [tracer.wrap(node, twin.clone()) for node, (_, twin) in zip(inputs, twins, strict=True)]
+                tracer.ledger.inputs(tensors)
+                result = _call_traced(self._model, example.arguments(tensors), runner)
+                routes = _output_routes(result, self._keep, {spec.name for spec in example.inputs})
+                outputs = [calling.follow(result, route) for route in routes.values()]
+                tracer.ledger.outputs(outputs)
+                return Graph(inputs, tuple(map(tracer.read, outputs)), taps=taps), routes
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """So that the collector's youngest generation holds just what is made from now on."""
+    enabled = gc.isenabled()
+    gc.disable()
+    gc.collect(0)
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextmanager
+def _following_modules(model: torch.nn.Module, tracer: Tracer) -> Iterator[dict[tuple[str, int], Node]]:
+    """Keeps the tracer's module path current, and collects each module's first output."""
+    taps: dict[tuple[str, int], Node] = {}
+    paths, calls = {module: path for path, module in model.named_modules()}, Counter[str]()
+    in_loops: set[str] = set()  # there, the number of calls depends on the length
+
+    def enter(module: torch.nn.Module, args: Any) -> None:
+        tracer.modules.append(paths[module])
+
+    def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
+        path = tracer.modules.pop()
+        first = next((value for _, value in calling.leaves(result) if torch.is_tensor(value)), None)
+        if tracer.loop:
+            in_loops.add(path)
+        elif path and path not in in_loops and first is not None:
+            with tracer.building("output"):
+                taps[path, calls[path]] = tracer.read(first)
+        calls[path] += 1
+
+    with ExitStack() as stack:
+        for module in paths:
+            stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            stack.enter_context(module.register_forward_hook(leave))
+        yield taps
+
+
+def _call_traced(model: torch.nn.Module, arguments: dict[str, Any], runner: LoopRunner) -> Any:
+    tracer = runner.tracer
+    try:
+        with tracer, tracer.ledger, Interceptor(runner):
+            result = calling.call(model, arguments)
+    except Exception as error:
+        if tracer.error:
+            raise tracer.error from error.__context__
+        if isinstance(error, SeqxError):
+            raise
+        tracer.sizes.limits()  # a size that was fixed earlier is the likelier cause
+        cause = str(error).partition("\n")[0]
+        if "TorchScript" in cause:
+            cause += " Scripted code hides its loops: set PYTORCH_JIT=0 to run it as Python."
+        raise ExportError(
+            f"{error_line(error)} fails with a symbolic batch and length: {type(error).__name__}: {cause}"
+        ) from error
+    if tracer.error:
+        raise tracer.error
+    if tracer.loop:
+        raise ExportError(f"{tracer.loop.origin} leaves its loop early. Run every step, and mask the unwanted ones.")
+    return result
+
+
+def _output_routes(result: Any, keep: Sequence[str] | None, taken: set[str]) -> dict[str, Route]:
+    routes = {}
+    for route, value in calling.leaves(result):
+        if torch.is_tensor(value):
+            name = ".".join(map(str, route if route and isinstance(route[0], str) else ("output", *route)))
+            routes[f"output.{name}" if name in taken or name.startswith(("past.", "present.")) else name] = route
+    if not routes:
+        raise ExportError("The model returns no tensor. Return tensors, alone or in tuples, dicts or dataclasses.")
+    unknown = [name for name in keep or () if name not in routes]
+    if unknown:
+        raise InputError(f"The model has no output {unknown[0]!r}. It has: {', '.join(routes)}.")
+    return {name: routes[name] for name in keep} if keep else routes
