@@ -1,5 +1,6 @@
 """What a model does with a list of its steps, which in capture holds only a few of them."""
 
+import builtins
 import collections
 import itertools
 
@@ -106,7 +107,7 @@ UNSEEN_CUTS = {
     "starred": lambda m, ys: (*ys,)[-m.horizon :][0],
     "passed on": lambda m, ys: (lambda *items: items[-m.horizon :])(*ys),
     "numbered": lambda m, ys: [y for place, y in enumerate(ys) if place < m.horizon],
-    "counted in C": lambda m, ys: ys if ys.__len__() <= m.horizon else [-y for y in ys],
+    "counted in C": lambda m, ys: ys if builtins.len(ys) <= m.horizon else [-y for y in ys],
 }
 WHOLE = {
     "reversed": lambda m, ys: ys[::-1],
@@ -115,7 +116,7 @@ WHOLE = {
     "mapped with new tensors": lambda m, ys: [y + torch.ones(5) for y in ys],
     "zipped": lambda m, ys: [a * b for a, b in zip(ys, [y.sin() for y in ys], strict=True)],
     "extended": lambda m, ys: extended(ys),
-    "as a tuple": lambda m, ys: tuple(ys) if ys else (),
+    "as a tuple": lambda m, ys: tuple(ys) if ys and ys != [] else (),
     "if it is a list": lambda m, ys: ys if type(ys) is list and issubclass(type(ys), list) else [-y for y in ys],
     "scaled by the count": lambda m, ys: [y / len(ys) for y in ys],
     "the end of a cut": lambda m, ys: ys[-m.horizon :][-1],

@@ -125,6 +125,7 @@ def test_a_path_that_differs_is_refused_by_its_line(name, tmp_path):
 
 LIMITED = {
     "a window at batch 1": (lambda x: (x[:, :700] if len(x) == 1 else x).mean(1), (1, 700, None)),
+    "a window that probes miss": (lambda x: (x[:, -700:] if len(x) == 1 else x).sign().amax(1), (1, 700, None)),
     "a long input at batch 1": (lambda x: -x if len(x) == 1 and x.shape[1] > 10**6 else x * 1, (1, 10**6, None)),
     "a long input for users": (
         checked(lambda x: -x if not is_compiling() and x.shape[1] > 700 else x * 1),

@@ -127,6 +127,12 @@ def the_tail_of_a_list():
 
 
 @maker
+def a_computed_name():
+    globals()["COUNT_" + str(1)] = 0
+    return lambda: globals().update({(name := "COUNT_" + str(1)): globals()[name] + 1}) or globals()[name]
+
+
+@maker
 def a_set():
     seen = set()
     return lambda: seen.add(object()) or len(seen)
@@ -142,6 +148,7 @@ MAKERS |= {
     "a namespace": lambda: counting_on(HOLDER.inner),
     "slots": lambda: counting_on(Slotted()),
     "a function's attribute": lambda: counting_on(lambda: None),
+    "a tensor's attribute": lambda: counting_on(torch.zeros(2)),
     "a module": lambda: counting_on(types.ModuleType("settings")),
     "a thread's locals": lambda: counting_on(threading.local()),
     "a Counter": lambda: counting_in(collections.Counter(), "calls"),
@@ -228,6 +235,19 @@ def sum_of(steps):
 def test_a_count_that_has_no_name_is_refused(forward, tmp_path):
     with pytest.raises(seqx.ExportError, match=r"test_python_state\.py:\d+"):
         seqx.export(Lambda(forward), (noise(2, 9, 5),), tmp_path / "m.onnx", max_length=60)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: sum(x[:, t].sin() for t in range(x.shape[1])),
+        lambda m, x: functools.reduce(lambda h, x_t: torch.tanh(h + x_t), x.unbind(1), x[:, 0]),
+        lambda m, x: torch.stack(list(itertools.accumulate(x.unbind(1), lambda h, x_t: 0.5 * h + x_t)), 1),
+    ],
+    ids=["sum", "reduce", "accumulate"],
+)
+def test_a_fold_sets_no_limit(forward, tmp_path):
+    assert export_and_compare(Lambda(forward), noise(2, 40, 5), tmp_path / "m.onnx").notes == ()
 
 
 @functools.lru_cache

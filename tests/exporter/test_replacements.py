@@ -29,7 +29,7 @@ def positions(a):
 
 
 def is_a_scan(function):
-    return meanings.is_a_linear_scan(function, [globals()])
+    return meanings.linear_scan_proof(function, [globals()])
 
 
 @pytest.mark.parametrize("function", [doubling, pscan, lambda a, b: doubling(a.abs() * a.sign(), b)])
@@ -57,6 +57,14 @@ def test_an_edited_scan_is_not(name):
     assert not is_a_scan(EDITED_SCANS[name])
 
 
+def test_a_scan_that_goes_another_way_at_the_models_width_is_not_replaced():
+    def scan(a, b):
+        return doubling(a, b) if b.shape[2] < 64 else doubling(a, b).clamp(-1e30, 1e30)
+
+    proof = meanings.linear_scan_proof(scan, [globals()])
+    assert [proof.covers((torch.rand(2, 20, width, 4),) * 2, {}) for width in (32, 64)] == [True, False]
+
+
 def weighting(logits, normalize=True, before=lambda logits: logits, after=lambda weights: weights, guard=1e-10):
     p = before(logits).sigmoid()
     weights = after((p + guard) * F.pad(torch.log(1 - p + guard).cumsum(-1), (1, -1)).exp())
@@ -71,7 +79,7 @@ def key_by_key(logits, normalize=True, window=math.inf):
 
 
 def is_a_weighting(function):
-    return meanings.weighting(0, True).is_computed_by(function, [globals()])
+    return meanings.weighting(0, True).proof_for(function, [globals()])
 
 
 def keys(x):
@@ -107,5 +115,5 @@ def test_a_chunked_scan_is_known_but_not_with_a_clamp():
     def clamped(x, *args, **kwargs):
         return mamba2_chunk_scan(x.clamp(-1e30, 1e30), *args, **kwargs)
 
-    assert meanings.CHUNK_SCAN.is_computed_by(mamba2_chunk_scan, [])
-    assert not meanings.CHUNK_SCAN.is_computed_by(clamped, [])
+    assert meanings.CHUNK_SCAN.proof_for(mamba2_chunk_scan, [])
+    assert not meanings.CHUNK_SCAN.proof_for(clamped, [])

@@ -39,6 +39,8 @@ class Audit:
             self._follow(Way(guesses=True, ones=frozenset([BATCH])), 1)
         for batch in (self._batch, 1):
             self._compare(batch, self._within(length))
+            if self._limits.min_length > 1 and (trace.way.compiling or (batch == 1 and BATCH in self._special)):
+                self._compare(batch, self._within(2 * self._limits.min_length), by_value=True)  # one path may cut
         if self._limits.min_length == 1:
             self._audit_one_step()
         for batch, doubts in self._doubts.items():
@@ -49,9 +51,11 @@ class Audit:
     def _within(self, length: int) -> int:
         return min(max(length, self._limits.min_length), self._limits.max_length or length + self._limits.min_length)
 
-    def _compare(self, batch: int, length: int) -> None:
+    def _compare(self, batch: int, length: int, by_value: bool = False) -> None:
         try:
-            if doubt := self._comparer.compare(batch, length):
+            if by_value:
+                self._comparer.agree_at(batch, length)
+            elif doubt := self._comparer.compare(batch, length):
                 self._doubts.setdefault(batch, []).append(doubt)
         except Disagreement as found:
             raise ExportError(str(found)) from None
@@ -73,7 +77,7 @@ class Audit:
             length = self._comparer.compare_far(batch, self._within(1), wanted, insist=bool(self._max_length))
         except Disagreement as found:
             raise ExportError(f"{doubt}\n{found}") from None
-        note = f"The length is at most {length}, as far as the model was run, because {doubt} Or give a max_length."
+        note = f"The length is at most {length}, which is how far the model was compared; max_length sets that. {doubt}"
         self._narrow(Limits(max_length=length, causes={"max_length": note}))
 
     def _refuse_reading_digits(self) -> None:
@@ -96,7 +100,7 @@ class Audit:
                 when = "at batch 1" if way.ones else "when it is not being exported"
                 cause = str(error).partition("\n")[0]
                 batch = 1 if way.ones else self._batch
-                self._doubts.setdefault(batch, []).append(f"seqx cannot follow the path that it takes {when}: {cause}")
+                self._doubts.setdefault(batch, []).append(f"Its path {when} cannot be traced: {cause}")
             return None
 
     def _follow(self, way: Way, batch: int) -> None:
@@ -104,6 +108,7 @@ class Audit:
         if not (first := self._other(way)):
             return
         known = self._absorb(first[0], batch, first[1])
+        cuts = self._trace.tracer.sizes.cuts
         for _ in range(_MOST_STRETCHES):
             if known.min_length > max(self._limits.min_length, 2):
                 length = known.min_length - 1
@@ -114,6 +119,8 @@ class Audit:
             try:
                 trace = self._recorder.trace(replace(way, length=length))
                 beyond = trace.tracer.sizes.limits()
+                if trace.tracer.sizes.cuts - cuts:  # what a slice drops may not show in a probe's values
+                    break
                 if not self._comparer.agree_at(batch, self._within(min(length * 5 // 4, beyond.max_length or 2**31))):
                     break
             except (ExportError, Disagreement):

@@ -7,7 +7,7 @@ a value against, and are longer than each number that it measures a position aga
 import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -60,17 +60,20 @@ class Meaning:
     short_probes: Callable[[int], Iterable[Probe]]
     long_probes: Callable[[int], Iterable[Probe]]
     longest: int
+    time_axes: tuple[int, ...]  # of each positional argument that is a sequence
     excuses: Callable[[Decision], bool] = lambda decision: False
 
-    def is_computed_by(self, function: Callable[..., Any], namespaces: list[Namespace]) -> bool:
+    def proof_for(self, function: Callable[..., Any], namespaces: list[Namespace]) -> "Proof | None":
         try:
             with whole_operations():
                 glance = all(probe.run(function) for probe in self.short_probes(_SHORT_LENGTHS[-2]))
-                return glance and self._withstands(function, namespaces)
+                calls = glance and self._calls_on_probes(function, namespaces)
         except Exception:  # a function of the same name that does another job
-            return False
+            return None
+        return Proof(function, self.time_axes, calls) if calls else None
 
-    def _withstands(self, function: Callable[..., Any], namespaces: list[Namespace]) -> bool:
+    def _calls_on_probes(self, function: Callable[..., Any], namespaces: list[Namespace]) -> set[Call] | None:
+        """None unless it withstands them."""
         coverage, live, numbers = Coverage(), set[Call](), set[float]()
 
         def operations(probes: Iterable[Probe], length: int) -> int:
@@ -78,7 +81,7 @@ class Meaning:
             coverage.length, total = length, 1
             for probe in probes:
                 ledger = Ledger(coverage)
-                if not probe.run(function, ledger) or any(entry.answers for entry in ledger.entries.values()):
+                if not probe.run(function, ledger) or _reads_values(ledger):
                     return 0
                 live.update(ledger.live())
                 total += ledger.operations
@@ -90,7 +93,7 @@ class Meaning:
 
         for length in _SHORT_LENGTHS:
             if not operations(self.short_probes(length), length):
-                return False
+                return None
         for probe in (*self.short_probes(_SHORT_LENGTHS[1]), *self.long_probes(_SHORT_LENGTHS[-1])):
             probe.run(watched)
         shorter, length = _SHORT_LENGTHS[-1], _FIRST_LONG
@@ -99,6 +102,38 @@ class Meaning:
             next_count = count * _GROWTH ** math.log(count / earlier, length / shorter)
             if length == self.longest or next_count > _MOST_OPERATIONS:
                 undecided = [found for _, found in coverage.open_among(live) if not self.excuses(found)]
-                return not undecided and 2 * max(numbers, default=0) < length
+                return live if not undecided and 2 * max(numbers, default=0) < length else None
             shorter, length, earlier = length, min(length * _GROWTH, self.longest), count
-        return False
+        return None
+
+
+@dataclass
+class Proof:
+    """Holds for the calls that the function made on the probes. Other widths or options may lead it elsewhere."""
+
+    function: Callable[..., Any]
+    time_axes: tuple[int, ...]
+    calls: set[Call]
+    _covered: dict[str, bool] = field(default_factory=dict)
+
+    def covers(self, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        """The tensors are real ones."""
+        probe = Probe(tuple(map(self._shortened, args)), options)
+        key = repr(
+            [leaf.shape[1:] if torch.is_tensor(leaf) else leaf for _, leaf in leaves((probe.arguments, options))]
+        )
+        if key not in self._covered:
+            ledger = Ledger()
+            with whole_operations():
+                probe.run(self.function, ledger)
+            self._covered[key] = ledger.live().keys() <= self.calls and not _reads_values(ledger)
+        return self._covered[key]
+
+    def _shortened(self, value: Any) -> Any:
+        for axis in self.time_axes if torch.is_tensor(value) and value.dim() > 1 else ():
+            value = value.narrow(axis, 0, min(value.shape[axis], _SHORT_LENGTHS[-1]))
+        return value
+
+
+def _reads_values(ledger: Ledger) -> bool:
+    return any(entry.answers for entry in ledger.entries.values())

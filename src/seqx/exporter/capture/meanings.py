@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqx.exporter.capture.decisions import Decision
-from seqx.exporter.capture.equivalence import Meaning, Probe
-from seqx.exporter.capture.ledger import Ledger
+from seqx.exporter.capture.equivalence import Meaning, Probe, Proof
 from seqx.models import geometric, stand_ins
 from seqx.models.stand_ins.functions import mamba_chunk_scan_combined
 from seqx.parity.namespaces import Namespace
 
 _MAGNITUDES = (1, 1e-12, 1e4, 1e20)
 _CHUNK_OPTIONS = ("chunk_size", "D", "dt_bias", "dt_softplus", "dt_limit", "initial_states", "return_final_states")
+_MOST_LEVEL_OPERATIONS = 5000
 _EPSILON = 1e-10  # the usual guard of a logarithm, which seqx's weighting has no need of
 
 
@@ -67,8 +68,9 @@ def _long_scans(length: int) -> Iterator[Probe]:
     yield Probe((gains[:, 1:] / gains[:, :-1], gains[:, 1:] * totals.diff(dim=1)), {}, (gains * totals)[:, 1:])
 
 
-def is_a_linear_scan(function: Callable[..., Tensor], namespaces: list[Namespace]) -> bool:
-    return Meaning(_short_scans, _long_scans, 2**20 - 1).is_computed_by(function, namespaces) and _deepens(function)
+def linear_scan_proof(function: Callable[..., Tensor], namespaces: list[Namespace]) -> Proof | None:
+    proof = Meaning(_short_scans, _long_scans, 2**20 - 1, (1,)).proof_for(function, namespaces)
+    return proof if proof and _deepens(function) else None
 
 
 def _deepens(scan: Callable[..., Tensor]) -> bool:
@@ -76,19 +78,21 @@ def _deepens(scan: Callable[..., Tensor]) -> bool:
     counts = []
     for power in (9, 20, 31):
         steps = torch.empty(1, 2**power, 1, 1, device="meta")
-        with _Counting() as ledger:
+        with _Counting() as counting:
             try:
                 scan(steps, torch.empty_like(steps))
             except Exception:
                 return False
-        counts.append(ledger.operations)
+        counts.append(counting.operations)
     return counts[2] - counts[1] >= counts[1] - counts[0]
 
 
-class _Counting(Ledger):
+class _Counting(TorchDispatchMode):
+    operations = 0
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1
-        if self.operations > 5000:
+        if self.operations > _MOST_LEVEL_OPERATIONS:
             raise OverflowError("it takes the steps one by one, and is better captured as it is written")
         return func(*args, **(kwargs or {}))
 
@@ -136,7 +140,7 @@ def _guards_arithmetic(decision: Decision) -> bool:
 
 def weighting(order: int, normalizes: bool) -> Meaning:
     short, long = partial(_short_weightings, order, normalizes), partial(_long_weightings, order)
-    return Meaning(short, long, 1025, _guards_arithmetic)
+    return Meaning(short, long, 1025, (-2, -1), _guards_arithmetic)
 
 
-CHUNK_SCAN = Meaning(partial(_chunk_scans, long=False), partial(_chunk_scans, long=True), 2051)
+CHUNK_SCAN = Meaning(partial(_chunk_scans, long=False), partial(_chunk_scans, long=True), 2051, (1,))

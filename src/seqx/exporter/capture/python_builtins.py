@@ -1,6 +1,8 @@
 """Versions of Python's built-ins that know symbolic lengths, for the model's globals."""
 
 import builtins
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,8 @@ import torch
 from seqx.exporter.capture.step_lists import Watched
 from seqx.exporter.capture.steps import LoopRunner, Step, Steps
 from seqx.exporter.capture.tensors import Traced
+
+_REDUCE = functools.reduce
 
 
 def symbolic_builtins(runner: LoopRunner) -> dict[str, Any]:
@@ -70,7 +74,19 @@ def symbolic_builtins(runner: LoopRunner) -> dict[str, Any]:
     classes: dict[str, Any] = {"list": any_list, "range": any_range, "enumerate": any_enumerate, "zip": any_zip}
     classes |= {"tuple": any_tuple, "type": any_type}
     posing = {name: posing_as(getattr(builtins, name), new) for name, new in classes.items()}
-    return {"len": any_len, "isinstance": any_isinstance, **posing}
+    return {"len": any_len, "isinstance": any_isinstance, "sum": _sum, **posing}
+
+
+def reduce_in_python(function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
+    """`functools.reduce`, with its running value in a variable, where capture can see it."""
+    total = list(initial)
+    for item in items:
+        total = [function(total[0], item) if total else item]
+    return _REDUCE(function, total)
+
+
+def _sum(items: Any, start: Any = 0) -> Any:
+    return reduce_in_python(operator.add, items, start)
 
 
 def _of_plain_type(value: Any) -> Any:

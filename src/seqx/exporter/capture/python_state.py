@@ -7,7 +7,7 @@ import logging
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
 from numbers import Number
@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from seqx.parity.namespaces import Namespace, is_library, is_model_code, is_own
+from seqx.exporter.capture.tensors import Traced
+from seqx.parity.namespaces import Namespace, is_library, is_model_code, is_own, model_namespaces
 
 _PLAIN = (Number, np.generic, str, bytes, range, CodeType, type(None), torch.dtype, torch.device, torch.Generator)
 _SEQUENCES = (list, tuple, deque)
@@ -29,19 +30,25 @@ Path = tuple[Any, ...]
 class Reach:
     """What the model's code can get at by name: its globals, and the attributes of modules and classes."""
 
-    def __init__(self, code: Iterable[tuple[CodeType, Namespace]]) -> None:
-        self._code = [(part, space) for part, space in code if is_model_code(space)]
-        named = (name for part, _ in self._code for name in (*part.co_names, *part.co_consts))
-        self.names = {name for name in named if isinstance(name, str)}
+    def __init__(self, code: list[tuple[CodeType, Namespace]]) -> None:
+        self._spaces = model_namespaces(code)
+        parts = [part for part, space in code if is_model_code(space)]
+        named = (name for part in parts for name in (*part.co_names, *part.co_consts))
+        self._names = {name for name in named if isinstance(name, str)}
 
     def roots(self) -> dict[Any, Any]:
-        imported = {("import", name): sys.modules[name] for name in self.names & sys.modules.keys()}
-        return imported | {
-            (space.get("__name__"), name): space[name]
-            for part, space in self._code
-            for name in part.co_names
-            if name in space
-        }
+        found = {("import", name): sys.modules[name] for name in self._names & sys.modules.keys()}
+        for space in self._spaces:
+            found |= {(id(space), name): value for name, value in self.within(space).items()}
+        return found
+
+    def within(self, space: Mapping[str, Any]) -> dict[str, Any]:
+        """The names that the code spells out and, since it may compute others, the model's own numbers."""
+        held = {name: space[name] for name in self._names & space.keys()}
+        module = space.get("__module__", space.get("__name__"))
+        if isinstance(module, str) and not is_library(module):
+            held |= {name: value for name, value in space.items() if type(value) in (int, float)}
+        return held
 
 
 class _Record(NamedTuple):
@@ -54,7 +61,7 @@ class Snapshot:
     """`mark` describes the objects that capture itself hands to the model, and gives None for any other."""
 
     def __init__(self, roots: dict[Any, Any], reach: Reach, mark: Callable[[Any], Hashable]) -> None:
-        self._roots, self._names, self._mark = roots, reach.names, mark
+        self._roots, self._reach, self._mark = roots, reach, mark
         self._records: dict[int, _Record] = {}
         pending = [roots]
         while pending:
@@ -65,17 +72,18 @@ class Snapshot:
 
     def _open(self, value: Any) -> tuple[Any, dict[Any, Any]]:
         kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            noted = {name: item for name, item in vars(value).items() if name not in Traced.__annotations__}
+            return self._mark(value) or id(value), noted
         if (mark := self._mark(value)) is not None:
             return mark, {}
         if issubclass(kind, (dict, set, frozenset, *_SEQUENCES)):
             return _contents(value)
-        if issubclass(kind, torch.Tensor):
-            return id(value), {}
         if issubclass(kind, np.ndarray):
             return (None, dict(enumerate(value.flat))) if value.dtype.hasobject else (zlib.crc32(value.tobytes()), {})
         if issubclass(kind, ModuleType | type):
             spaces = [vars(value)] if issubclass(kind, ModuleType) else map(vars, value.__mro__[::-1])
-            return id(value), {name: space[name] for space in spaces for name in self._names & space.keys()}
+            return id(value), {name: item for space in spaces for name, item in self._reach.within(space).items()}
         if kind is FunctionType:
             return value.__code__, {} if is_own(value.__globals__.get("__name__")) else _held_by_function(value)
         if kind is GeneratorType:
@@ -189,5 +197,5 @@ def _held_by_object(value: Any) -> tuple[Any, dict[Any, Any]]:
     try:
         # Counters, iterators and random generators keep their place in C, and show it only to pickle.
         return kind, held | {"state": value.__reduce_ex__(4)[1:3]}
-    except TypeError:
+    except Exception:  # each type refuses in its own way
         return object() if isinstance(value, Iterator) else kind, held

@@ -1,10 +1,12 @@
 """Runs a model in the two ways that capture needs: on symbolic tensors, and for real."""
 
+import functools
 import gc
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from types import CodeType
 from typing import Any
 
@@ -17,7 +19,7 @@ from seqx.exporter.capture.encoders import without_shortcuts
 from seqx.exporter.capture.interceptor import Interceptor
 from seqx.exporter.capture.ledger import Ledger, whole_operations
 from seqx.exporter.capture.location import error_line
-from seqx.exporter.capture.python_builtins import symbolic_builtins
+from seqx.exporter.capture.python_builtins import reduce_in_python, symbolic_builtins
 from seqx.exporter.capture.python_state import Reach
 from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.capture.steps import LoopRunner
@@ -32,7 +34,7 @@ from seqx.exporter.passes.lift_loops import lift_loops
 from seqx.exporter.preserving import Attributes
 from seqx.models import scans
 from seqx.parity import calling
-from seqx.parity.namespaces import Namespace, assigned, code_used, model_namespaces, with_builtins
+from seqx.parity.namespaces import Namespace, assigned, code_used, model_namespaces, swapped, with_builtins
 from seqx.runtime.manifest import Route
 
 _VIEW_TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
@@ -119,6 +121,7 @@ class Recorder:
             stack.enter_context(tracer.sizes.installed())
             stack.enter_context(self.substitutes.installed(self._model, tracer.ledger, tracer))
             stack.enter_context(with_builtins(self._namespaces, symbolic_builtins(runner)))
+            stack.enter_context(swapped(self._model, [*self._namespaces, vars(functools)], reduce, reduce_in_python))
             for flag in ("_is_compiling_flag", "_is_exporting_flag") if way.compiling else ():
                 stack.enter_context(assigned(vars(torch.compiler), flag, True))
             taps = stack.enter_context(_following_modules(self._model, tracer))

@@ -68,6 +68,7 @@ class Sizes:
     def __init__(self, batch: int, time: int, digits: str = "") -> None:
         self.hints, self._digits = {BATCH: batch, TIME: time}, digits
         self.differ_at_one: set[sympy.Symbol] = set()  # the sizes that the model treats differently when they are 1
+        self.cuts: set[Any] = set()  # the conditions that come from slices
         self.written_at = ""  # a line that makes text of a size
         self.env = ShapeEnv(duck_shape=False)
         self._theirs = {
@@ -219,4 +220,7 @@ def holds(condition: Any) -> bool:
 def fits(count: Dim, size: Dim) -> bool:
     """Whether the count is at most the size, for a choice in which both answers are right where they are equal."""
     sizes = current_sizes.get()
-    return holds(count <= size) if sizes.hint(count) <= sizes.hint(size) else not holds(size <= count)
+    answer = sizes.hint(count) <= sizes.hint(size)
+    condition = count <= size if answer else size <= count
+    sizes.cuts |= {condition} - {True}
+    return holds(condition) and answer

@@ -38,6 +38,7 @@ class StepLists:
     def __init__(self, tracer: Tracer, follow: Callable[[list[Any], Missing], Iterator[Any]]) -> None:
         self.tracer, self.follow = tracer, follow
         self._watched: dict[int, tuple[Any, Missing]] = {}
+        self.iterated_at: Site | None = None
         self._spread: dict[Site, Counter[Loop]] = {}
 
     def __enter__(self) -> "StepLists":
@@ -131,7 +132,7 @@ class Watched:
         return list(self.plain.__iter__(self))
 
     def __iter__(self) -> Iterator[Any]:
-        missing = self.lists.missing(self)
+        missing, self.lists.iterated_at = self.lists.missing(self), user_site()
         return self.lists.follow(list(self.lists.whole(self)), missing) if missing.per_step else iter(self.recorded())
 
     def __reversed__(self) -> Iterator[Any]:
@@ -141,10 +142,10 @@ class Watched:
         return bool(self.recorded())
 
     def __len__(self) -> int:
-        # The model's own `len` is a stand-in, and Python asks for a size hint wherever it copies a sequence.
-        caller = sys._getframe(1)
-        if is_model_code(caller.f_globals) and "__len__" in caller.f_code.co_names:
-            self.lists.tracer.doubt("counts a list of steps with `__len__`. Use `len`")
+        # The model's own `len` is a stand-in, and Python asks for a size hint just after it asks for an iterator.
+        asks = is_model_code(sys._getframe(1).f_globals) and self.lists.iterated_at != user_site()
+        if asks and self.lists.missing(self).per_step:
+            self.lists.tracer.doubt("counts a list of steps in a way that seqx cannot follow. Use `len`")
         return len(self.recorded())
 
     def __getitem__(self, key: Any) -> Any:
@@ -226,7 +227,8 @@ def _adds_in_place(frame: FrameType) -> bool:
 
 def _doubting(name: str) -> Callable[..., Any]:
     def method(self: Watched, *args: Any, **kwargs: Any) -> Any:
-        if self.lists.missing(self).per_step:
+        is_empty_test = name in ("__eq__", "__ne__") and type(args[0]) is self.plain and not args[0]
+        if self.lists.missing(self).per_step and not is_empty_test:
             self.lists.tracer.doubt(f"uses `{name}` on a list of steps. Stack them, and use the tensor")
         return getattr(self.plain, name)(self, *args, **kwargs)
 

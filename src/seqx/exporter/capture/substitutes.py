@@ -12,9 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
 
 from seqx.exporter.capture import meanings
 from seqx.exporter.capture.encoders import without_shortcuts
+from seqx.exporter.capture.equivalence import Proof
 from seqx.exporter.capture.ledger import Ledger
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.capture.tracer import Tracer
@@ -26,6 +29,10 @@ from seqx.parity import adjustments
 from seqx.parity.namespaces import Namespace, model_namespaces, swapped
 
 _ATTEND, _WEIGH = geometric.attend, geometric.weigh
+_LOOPS: dict[str, tuple[Callable[..., Proof | None], Any]] = {
+    "pscan": (meanings.linear_scan_proof, meanings.linear_scan),
+    "mamba2_chunk_scan": (meanings.CHUNK_SCAN.proof_for, meanings.chunk_scan),
+}
 
 
 class Substitutes:
@@ -35,26 +42,21 @@ class Substitutes:
         self._namespaces = model_namespaces(code)
         self.notes: dict[str, None] = {}
         self.adjustments: dict[str, None] = {}
-        self._loops: list[tuple[Any, Any]] = []
-        self._weightings: list[tuple[FunctionType, str, int]] = []
+        self._loops: list[tuple[Proof, str, Any]] = []
+        self._weightings: list[tuple[Proof, str, int]] = []
         self._by_row: list[tuple[FunctionType, str]] = []
         ran = {(id(part), id(namespace)) for part, namespace in code if namespace is not vars(geometric)}
         for namespace in self._namespaces:
             for name, function in list(namespace.items()):
-                if name in ("pscan", "mamba2_chunk_scan") and callable(function):
+                if name in _LOOPS and callable(function):
                     self._consider_loop(name, function)
                 elif type(function) is FunctionType and (id(function.__code__), id(namespace)) in ran:
                     self._consider_geometric(name, function)
 
     def _consider_loop(self, name: str, function: Any) -> None:
-        if any(function is known for known, _ in self._loops):
-            return
-        if name == "pscan":
-            plain: Any = meanings.is_a_linear_scan(function, self._namespaces) and meanings.linear_scan
-        else:
-            plain = meanings.CHUNK_SCAN.is_computed_by(function, self._namespaces) and meanings.chunk_scan
-        if plain:
-            self._loops.append((function, partial(self._as_loop, name, function, plain)))
+        prove, plain = _LOOPS[name]
+        if all(function is not known.function for known, _, _ in self._loops):
+            self._loops += [(proof, name, plain) for proof in [prove(function, self._namespaces)] if proof]
 
     def _consider_geometric(self, name: str, function: FunctionType) -> None:
         parameters = inspect.signature(function).parameters
@@ -63,8 +65,8 @@ class Substitutes:
         elif list(parameters)[1:] == ["normalize"]:
             for order in range(len(geometric.ORDERS)):
                 meaning = meanings.weighting(order, bool(parameters["normalize"].default))
-                if meaning.is_computed_by(function, self._namespaces):
-                    self._weightings.append((function, name, order))
+                if proof := meaning.proof_for(function, self._namespaces):
+                    self._weightings.append((proof, name, order))
                     return
 
     @contextmanager
@@ -72,8 +74,12 @@ class Substitutes:
         """With no tracer, for a real run that the ledger can compare with a capture."""
         attend = ledger.as_one("attend", partial(_attend, tracer) if tracer else _ATTEND)
         weigh = ledger.as_one("weigh", partial(_weigh, tracer) if tracer else _WEIGH)
-        swaps = [(_ATTEND, attend), (_WEIGH, weigh), *self._loops]
-        swaps += [(old, self._as_weighting(old, name, order, weigh)) for old, name, order in self._weightings]
+        swaps = [(_ATTEND, attend), (_WEIGH, weigh)]
+        replacements = [(proof, partial(self._as_loop, name, proof, plain)) for proof, name, plain in self._loops]
+        replacements += [
+            (proof, self._as_weighting(proof, name, code, weigh)) for proof, name, code in self._weightings
+        ]
+        swaps += [(proof.function, partial(_where_proved, proof, new, tracer)) for proof, new in replacements]
         for function, name in self._by_row:
             by_row = partial(_row_by_row, tracer, name, function) if tracer else adjustments.run_rows_alone(function)
             swaps.append((function, partial(self._with_rows_alone, name, function, by_row)))
@@ -83,18 +89,18 @@ class Substitutes:
                 stack.enter_context(swapped(model, self._namespaces, old, new))
             yield
 
-    def _as_loop(self, name: str, function: Any, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _as_loop(self, name: str, proof: Proof, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not meanings.were_probed(plain, args, kwargs):
-            return function(*args, **kwargs)
+            return proof.function(*args, **kwargs)
         self.notes[f"`{name}` is exported as the plain recurrence that it computes."] = None
         return plain(*args, **kwargs)
 
-    def _as_weighting(self, function: FunctionType, name: str, order: int, weigh: Any) -> Callable[..., Tensor]:
+    def _as_weighting(self, proof: Proof, name: str, order: int, weigh: Any) -> Callable[..., Tensor]:
         def replacement(*args: Any, **kwargs: Any) -> Tensor:
             self.adjustments[f"{adjustments.EMPTY_ROWS}:{name}"] = None
             note = f"A query with every key masked gives zeros; `{name}` is checked with such rows zeroed."
             self.notes[note] = None
-            call = inspect.signature(function).bind(*args, **kwargs)
+            call = inspect.signature(proof.function).bind(*args, **kwargs)
             call.apply_defaults()
             logits, normalize = call.arguments.values()
             return weigh(logits, order, bool(normalize))
@@ -107,6 +113,13 @@ class Substitutes:
         self.adjustments[f"{adjustments.ROWS_ALONE}:{name}"] = None
         self.notes[f"`seq_start` applies to each batch row; `{name}` is checked on rows run alone."] = None
         return by_row(*args, **kwargs)
+
+
+def _where_proved(proof: Proof, new: Callable[..., Any], tracer: Tracer | None, /, *args: Any, **kwargs: Any) -> Any:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        real = tree_map(tracer.real, (args, kwargs)) if tracer else (args, kwargs)
+        covered = proof.covers(*real)
+    return (new if covered else proof.function)(*args, **kwargs)
 
 
 def _weigh(tracer: Tracer, logits: Tensor, order: int, normalize: bool) -> Tensor:
