@@ -210,3 +210,18 @@ def test_a_vector_that_meets_a_matrix(tmp_path):
 
     model, _ = exported(forward, tmp_path / "m.onnx", w=noise(4, 4))
     assert_same(tmp_path / "m.onnx", noise(3, 7, 4), model(noise(3, 7, 4)))
+
+
+def test_a_scan_with_no_skip_keeps_an_infinity(tmp_path):
+    def forward(m, x):
+        h, ys = torch.zeros(len(x), 4, 3), []
+        for now in x.unbind(1):
+            h = torch.exp(-m.w.abs()) * h + now[..., None]
+            ys.append(h.sum(-1))
+        return torch.stack(ys, 1)
+
+    model, manifest = exported(forward, tmp_path / "m.onnx", w=noise(4, 3))
+    x = noise(2, 6, 4)
+    x[0, 2, 1] = math.inf
+    assert_same(tmp_path / "m.onnx", x, model(x))
+    assert manifest.fused == ("model: SelectiveScan",)

@@ -38,8 +38,8 @@ def _scan(step, A, drive, B, C, past):
 
 
 @script()
-def _finish(scanned, skipped, gate, gated: bool):
-    y = scanned + skipped
+def _finish(scanned, skip, x, gate, gated: bool):
+    y = scanned + op.Where(skip == 0.0, 0.0, skip * x)
     if gated:
         y = y * (gate * op.Sigmoid(gate))
     return y
@@ -52,7 +52,7 @@ def selective_scan(x, dt, A, B, C, dt_bias, skip, gate, past, softplus: bool, ga
     scanned, present = _scan(
         op.Unsqueeze(step, [2]), A, drive, op.Transpose(B, perm=[1, 0, 2]), op.Transpose(C, perm=[1, 0, 2]), past
     )
-    y = _finish(op.Transpose(scanned, perm=[1, 0, 2]), skip * x, gate, gated)
+    y = _finish(op.Transpose(scanned, perm=[1, 0, 2]), skip, x, gate, gated)
     return y, present
 
 
@@ -69,7 +69,7 @@ def multi_head_scan(x, dt, A, B, C, dt_bias, skip, gate, past, softplus: bool, g
         op.Gather(op.Transpose(C, perm=[1, 0, 2, 3]), group, axis=2),
         past,
     )
-    y = _finish(op.Transpose(scanned, perm=[1, 0, 2, 3]), op.Unsqueeze(skip, [1]) * x, gate, gated)
+    y = _finish(op.Transpose(scanned, perm=[1, 0, 2, 3]), op.Unsqueeze(skip, [1]), x, gate, gated)
     return y, present
 
 

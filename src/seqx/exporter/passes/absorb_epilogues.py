@@ -8,6 +8,7 @@ from collections.abc import Callable
 from seqx.exporter.graph import build, recurrent
 from seqx.exporter.graph.node import Node, coming_from, count_uses
 from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.graph.torch_source import evaluate
 
 _SCANS = ("SelectiveScan", "MultiHeadScan")
 _SKIP, _GATE = 6, 7  # places among a scan's inputs
@@ -53,6 +54,8 @@ def _skip(op: Node, seen: Node, other: Node) -> Node | None:
         return None
     weight = other.args[1 - other.args.index(x)]
     if any(size != 1 for axis, size in enumerate(weight.shape) if axis != 2):
+        return None
+    if not weight.is_constant or not evaluate(weight).all():  # to the op, 0 means that there is no skip
         return None
     return _changed(op, {_SKIP: build.expand(build.view(weight, [2]), x.shape[2:3])})
 

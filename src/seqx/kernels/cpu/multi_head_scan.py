@@ -38,7 +38,7 @@ def _advance(op, vectors, lanes, at, old, new, old_stride, new_stride, B, C, ste
     drive, y, h = local(VECTORS, splat(0)), local(VECTORS, splat(0)), local(VECTORS, splat(0))
     for v in range(vectors):
         x = load_first(op.x + at + v * LANES, lanes)
-        drive[v], y[v] = x * step, x * skip
+        drive[v], y[v] = x * step, x * skip if skip != 0 else splat(0)
     for n in range(op.states):
         inward, outward = splat(B[n]), splat(C[n])
         if op.time == 1:

@@ -8,7 +8,7 @@ from seqx.kernels.cpu.elementary import LOG2_E, exp2_each, silu_each, softplus_e
 from seqx.kernels.cpu.runs import copy
 from seqx.kernels.cpu.target import LANES, inline
 from seqx.kernels.cpu.tiles import FLOAT_BYTES, LINE, Plan, locate_strip, pieces, strip_width
-from seqx.kernels.cpu.vector import fma, load, load_first, local, prefetch, splat, store, store_first
+from seqx.kernels.cpu.vector import fma, load, load_first, local, prefetch, splat, store, store_first, where
 
 GROUP = 4  # states, or vectors of channels, worked on side by side
 BLOCK_STEPS = 16
@@ -50,7 +50,8 @@ def _stage(op, at, channel, count, staged, stride):
         x = load_first(op.x + at + c, count - c)
         store(staged + v * stride + STEP, dt[v] * LOG2_E)
         store(staged + v * stride + DRIVE, dt[v] * x)
-        store(staged + v * stride + RESULT, load_first(op.skip + channel + c, count - c) * x)
+        skip = load_first(op.skip + channel + c, count - c)
+        store(staged + v * stride + RESULT, where(skip == 0, skip, skip * x))
 
 
 @inline

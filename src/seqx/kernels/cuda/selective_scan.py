@@ -56,7 +56,8 @@ def scan(
         if SUMMARY:
             elapsed += step
         else:
-            result = tl.sum(tl.where(held, h * read(C + state, held), 0.0), 0, keep_dims=True) + passed * x_now
+            result = tl.sum(tl.where(held, h * read(C + state, held), 0.0), 0, keep_dims=True)
+            result += tl.where(passed == 0, 0.0, passed * x_now)
             if gated:
                 result *= silu_of(opening)
             tl.store(y + channel, result, live)
