@@ -403,3 +403,14 @@ def test_time_first_layout(tmp_path):
     seqx.export(model, (x[:8],), tmp_path / "m.onnx", time_axis=0)
     stream = seqx.Session(tmp_path / "m.onnx").stream(batch=3)
     assert_close(np.concatenate([stream.feed(x[:7].numpy()), stream.feed(x[7:].numpy())]), model(x))
+
+
+def test_each_row_starts_from_its_own_state(tmp_path):
+    def forward(m, x):
+        h, ys = m.starts[: len(x)], []
+        for x_t in x.unbind(1):
+            h = torch.tanh(h + x_t)
+            ys.append(h)
+        return torch.stack(ys, 1)
+
+    export_and_compare(Lambda(forward, starts=noise(64, 5)), noise(50, 30, 5), tmp_path / "m.onnx")

@@ -184,4 +184,6 @@ def _row_values(initial: Node) -> float | tuple[float, ...] | None:
     return values[0] if len(set(values)) == 1 else tuple(values)
 
 
-_UNKNOWABLE = ("input", "variable", "size", "iota", "result", "fused", "weights")
+# Unless they are constant, their rows depend on an input or differ from each other.
+_UNKNOWABLE = {"input", "variable", "size", "iota", "result", "fused", "weights", "narrow", "matmul"}
+_UNKNOWABLE |= build.REDUCTIONS | build.ALONG_AXIS
