@@ -231,3 +231,9 @@ def test_demo_runs_without_the_extras(cli, tmp_path, monkeypatch):
     shown = cli("demo", "-o", tmp_path, "--seconds", 0.5).out
     assert all(part in shown for part in ("bits a character", "2 SelectiveScan", "PyTorch", "\nThe "))
     assert sorted(file.name for file in tmp_path.iterdir()) == ["demo.onnx", "demo.pt", "demo.tokenizer.json"]
+
+
+def test_check_compares_an_example_that_it_is_given(cli, mamba, tmp_path):
+    np.save(tmp_path / "ids.npy", np.arange(46).reshape(2, 23) % 10)
+    report = cli("check", mamba.file, mamba.weights, "--quick", "--json", "--example", tmp_path / "ids.npy").out
+    assert (2, 23) in {(row["batch"], row["length"]) for row in json.loads(report)["rows"]}

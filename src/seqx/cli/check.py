@@ -53,10 +53,15 @@ def check(
     with working(f"Loading {source or model}") as progress, flags.opened(source) if source else nullcontext() as loaded:
         if page:
             refuse_overwriting(page, (model, *flags.files, *(loaded.files if loaded else ())))
-        original = loaded.model if loaded else None
+        original, example = loaded.model if loaded else None, None
+        if loaded and flags.example:
+            from seqx.exporter.sources import make_example
+
+            example = make_example(loaded.model, flags.input or (), flags.example, time_axis=flags.time_axis).inputs
         report = checker.check(
             model,
             original,
+            example_inputs=example,
             quick=quick,
             device=device,
             tolerance=tolerance,
