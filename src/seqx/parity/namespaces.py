@@ -12,7 +12,7 @@ import torch
 Namespace = dict[str, Any]
 
 _LIBRARIES = frozenset({"torch", "numpy", "sympy", "mpmath", "einops", "opt_einsum", *sys.stdlib_module_names})
-_OWN = ("seqx.exporter.capture", "seqx.exporter.graph", "seqx.exporter.passes", "seqx.exporter.pipeline", "seqx.parity")
+_OWN = ("seqx.exporter", "seqx.parity")
 
 
 @cache

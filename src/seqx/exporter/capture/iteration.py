@@ -98,4 +98,14 @@ def _without_names(lists_too: bool) -> tuple[list[Any], list[list[Any]]]:
     kinds = {kind for kind in kinds if not hasattr(kind, "send")}  # a generator shows its variables
     held = set(map(id, gc.get_referents(*young))) if lists_too else set()
     lists = [item for item in young if type(item) is list and id(item) not in held] if lists_too else []
-    return [item for item in young if type(item) in kinds], lists
+    return [item for item in young if type(item) in kinds and _wraps_a_running_generator(item, kinds)], lists
+
+
+def _wraps_a_running_generator(wrapper: Any, kinds: set[type]) -> bool:
+    for held in gc.get_referents(wrapper):
+        if inspect.isgenerator(held) and held.gi_running:
+            return True
+        is_link = type(held) in (tuple, *kinds) or type(held).__module__ == "itertools"
+        if is_link and _wraps_a_running_generator(held, kinds):
+            return True
+    return False

@@ -220,8 +220,8 @@ class LoopRunner:
         with self.tracer.building("loop"):
             iteration = Iteration(self.lists, self._reach, missing.per_step, partial(self._mark, None))
         moved = None
-        for place in range(len(items)):  # a list's own iterator would pass for one of the model's
-            yield items[place]
+        for item in items:
+            yield item
             with self.tracer.building("loop"):
                 moved = iteration.after_item()
         iteration.finish(moved if len(items) > 1 else None)
