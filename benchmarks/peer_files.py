@@ -9,7 +9,6 @@ from unittest import mock
 
 import torch
 import transformers
-from llama_peer import quantize_gguf, write_gguf
 from safetensors.torch import load_file, save_file
 
 import seqx
@@ -67,6 +66,8 @@ class PeerFiles:
         return self._made(f"{mode}.onnx", make)
 
     def gguf(self, mode: str) -> Path:
+        from llama_peer import quantize_gguf, write_gguf  # it needs the `bench` extra
+
         if mode == "fp32":
             return self._made("fp32.gguf", lambda path: write_gguf(self.model, path))
         return self._made(f"{mode}.gguf", lambda path: quantize_gguf(self.gguf("fp32"), path, mode))

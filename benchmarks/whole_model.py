@@ -4,7 +4,6 @@ import argparse
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -53,10 +52,8 @@ def main() -> None:
         path = Path(folder, "model.onnx")
         for vocabulary, width, layers, length, over_eager, of_products in CASES:
             sizes = {"vocab_size": vocabulary, "dim": width, "n_layers": layers}
-            began = time.perf_counter()
             command = [Path(sys.executable).with_name("seqx"), "export", source, "--untrained", "-o", path]
             subprocess.run([*command, *(f"--arg={k}={v}" for k, v in sizes.items())], check=True, capture_output=True)
-            exporting = time.perf_counter() - began
             model = load_source(source, SourceOptions(arguments=sizes, untrained=True)).model.eval()
             session, tokens = seqx.Session(path, threads=THREADS), torch.randint(vocabulary, (1, length))
             rivals = {"seqx": lambda s=session, t=tokens: s.run(t.numpy()), "eager": lambda m=model, t=tokens: m(t)}
@@ -64,7 +61,7 @@ def main() -> None:
             want = model(tokens).numpy()
             error = np.abs(session.run(tokens.numpy()) - want).max() / np.abs(want).max()
             work = f"({vocabulary}, {width}, {layers}), {length} tokens"
-            print(f"{work}: `seqx export` took {exporting:.1f} s; the error is {error:.1e} of the largest output")
+            print(f"{work}: the error is {error:.1e} of the largest output")
             rows.append(Row(work, seconds["seqx"], "eager PyTorch", seconds["eager"], over_eager))
             rows.append(Row(work, seconds["seqx"], "matrix products alone", seconds["products"], of_products))
     sys.exit(not report(f"{source}, {THREADS} threads", rows))
