@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from seqx.exporter.quantization.layers import constant
+from seqx.quantization.layers import constant
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from op_graphs import bound_call, op_model, open_session

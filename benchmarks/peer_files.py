@@ -12,8 +12,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import seqx
-from seqx.exporter.sources import SourceOptions, load_source
 from seqx.runtime.files import replacing
+from seqx.sources import SourceOptions, load_source
 
 _COMMON = {"hidden_size": 768, "num_hidden_layers": 24, "tie_word_embeddings": True}
 # As the published models began. With transformers' larger defaults, 24 random layers amplify any rounding a lot.

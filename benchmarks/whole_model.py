@@ -13,7 +13,7 @@ import torch
 from timing import Row, race, report
 
 import seqx
-from seqx.exporter.sources import SourceOptions, load_source
+from seqx.sources import SourceOptions, load_source
 
 THREADS = 2
 # vocabulary, width, layers, tokens, the target against eager and that against the products

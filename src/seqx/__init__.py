@@ -8,8 +8,8 @@ from seqx.errors import CheckError, ExportError, InputError, SeqxError
 
 if TYPE_CHECKING:
     from seqx.exporter.pipeline import export
-    from seqx.exporter.quantization.pipeline import quantize
     from seqx.parity.checker import check
+    from seqx.quantization.pipeline import quantize
     from seqx.runtime.session import Session
 
 __all__ = ["CheckError", "ExportError", "InputError", "SeqxError", "Session", "check", "export", "quantize"]
@@ -22,7 +22,7 @@ _HOMES = {
     "Session": "seqx.runtime.session",
     "check": "seqx.parity.checker",
     "export": "seqx.exporter.pipeline",
-    "quantize": "seqx.exporter.quantization.pipeline",
+    "quantize": "seqx.quantization.pipeline",
 }
 
 

@@ -4,10 +4,10 @@ import random
 
 import torch
 
-from seqx.exporter.graph import build
-from seqx.exporter.graph.dims import BATCH, TIME
-from seqx.exporter.graph.node import workspace
-from seqx.exporter.graph.torch_source import evaluate
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import BATCH, TIME
+from seqx.exporter.ir.node import workspace
+from seqx.exporter.ir.torch_source import evaluate
 from seqx.exporter.passes.exact_masks import MaskReader
 
 

@@ -20,7 +20,7 @@ from seqx.exporter.capture.recorder import Recorder, Way
 from seqx.exporter.emit.onnx_model import OnnxOptions, to_onnx
 from seqx.exporter.emit.torchscript import save_torchscript
 from seqx.exporter.example import Example
-from seqx.exporter.graph.node import workspace
+from seqx.exporter.ir.node import workspace
 from seqx.exporter.optimize import optimize
 from seqx.runtime.manifest import Manifest, Output
 

@@ -6,7 +6,7 @@ from generator.comparing import difference
 from generator.writing import write
 
 from seqx.exporter import pipeline
-from seqx.exporter.graph import build
+from seqx.exporter.ir import build
 
 SEEDS = range(50)
 

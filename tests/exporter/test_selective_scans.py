@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import seqx
+from seqx import onnx_file
 from seqx.exporter import pipeline
-from seqx.exporter.emit import onnx_file
 from seqx.models import Mamba2LM, MambaLM, SelectiveLM
 
 CHANNELS, STATES = 300, 16

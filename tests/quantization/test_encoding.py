@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from op_graphs import op_model, open_session
 
-from seqx.exporter.quantization.encoding import Moments, encode, in_panels
+from seqx.quantization.encoding import Moments, encode, in_panels
 
 # The error of a uniform quantiser on normal values is 0.107, 0.032 and 0.009, and rounding the input adds 0.008.
 MOST_ERROR = {4: 0.115, 6: 0.036, 8: 0.013}

@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 from onnx_ir.passes.common import InlinePass
 
-from seqx.exporter.quantization.gathering import gather_into
+from seqx.quantization.gathering import gather_into
 
 MAMBA = "QuantizedMamba"
 

@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from seqx import InputError
-from seqx.exporter.sources import SourceOptions, load_source
-from seqx.exporter.sources.adapters import read_adapter
-from seqx.exporter.sources.lora import merge
+from seqx.sources import SourceOptions, load_source
+from seqx.sources.adapters import read_adapter
+from seqx.sources.lora import merge
 
 TOKENS = torch.arange(14).view(2, 7) % 11
 

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 from seqx import InputError
-from seqx.exporter.sources import SourceOptions, load_source
-from seqx.exporter.sources.weights import assign
 from seqx.models import GeometricLM, HybridLM, Mamba2LM, MambaLM, SelectiveLM
+from seqx.sources import SourceOptions, load_source
+from seqx.sources.weights import assign
 
 SIZES = {"vocab_size": 11, "d_model": 8, "n_layer": 2}
 TOKENS = torch.arange(14).view(2, 7) % 11

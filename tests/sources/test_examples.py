@@ -5,8 +5,8 @@ from torch import nn
 
 from seqx import InputError
 from seqx.exporter.example import Example
-from seqx.exporter.sources import make_example
 from seqx.models import SelectiveLM
+from seqx.sources import make_example
 
 
 class Masked(nn.Linear):

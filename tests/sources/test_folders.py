@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from seqx import InputError
 from seqx.exporter.example import Example
-from seqx.exporter.sources import SourceOptions, load_source, make_example
-from seqx.exporter.sources.mamba_configs import mamba_settings
 from seqx.models import Mamba2LM, MambaLM
+from seqx.sources import SourceOptions, load_source, make_example
+from seqx.sources.mamba_configs import mamba_settings
 
 TOKENS = torch.arange(26).view(2, 13) % 11
 SIZES = {"vocab_size": 11, "hidden_size": 16, "num_hidden_layers": 2, "state_size": 4, "layer_norm_epsilon": 0.01}

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqx import InputError
-from seqx.exporter.sources import SourceOptions, load_source
-from seqx.exporter.sources.arguments import parse_arguments
+from seqx.sources import SourceOptions, load_source
+from seqx.sources.arguments import parse_arguments
 
 CODE = """
 from __future__ import annotations

@@ -55,7 +55,7 @@ def check(
             refuse_overwriting(page, (model, *flags.files, *(loaded.files if loaded else ())))
         original, example = loaded.model if loaded else None, None
         if loaded and flags.example:
-            from seqx.exporter.sources import make_example
+            from seqx.sources import make_example
 
             example = make_example(loaded.model, flags.input or (), flags.example, time_axis=flags.time_axis).inputs
         report = checker.check(

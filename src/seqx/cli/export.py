@@ -55,7 +55,7 @@ def export(
     refuse_overwriting(out, (Path(source), *flags.files, data))
     with working(f"Loading {source}") as progress, flags.opened(source) as loaded:
         from seqx.exporter import pipeline
-        from seqx.exporter.sources import make_example
+        from seqx.sources import make_example
 
         refuse_overwriting(out, (*loaded.files, loaded.tokenizer))
         example = make_example(

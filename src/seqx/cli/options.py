@@ -13,7 +13,7 @@ from typer import Argument, Option
 from seqx.errors import InputError
 
 if TYPE_CHECKING:
-    from seqx.exporter.sources import Source
+    from seqx.sources import Source
 
 SOURCE_HELP = "FILE.py:Name, package.module:Name, a Hugging Face folder or id, or a built-in architecture's checkpoint."
 
@@ -82,9 +82,9 @@ class SourceFlags:
     @contextmanager
     def opened(self, source: str) -> Iterator["Source"]:
         """The loaded source. The stand-ins last for the block, since `forward` may import them too."""
-        from seqx.exporter.sources import SourceOptions, load_source
-        from seqx.exporter.sources.arguments import parse_arguments, suspecting
-        from seqx.models import stand_ins
+        from seqx.idioms import stand_ins
+        from seqx.sources import SourceOptions, load_source
+        from seqx.sources.arguments import parse_arguments, suspecting
 
         options = SourceOptions(
             arguments=parse_arguments(self.arg or ()),

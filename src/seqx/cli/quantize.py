@@ -43,7 +43,7 @@ def quantize(
 
     Sensitive layers keep more bits, to meet the budget. If it cannot be met, nothing is written and the status is 1.
     """
-    from seqx.exporter.quantization import pipeline
+    from seqx.quantization import pipeline
 
     with working(f"Loading {model}") as progress:
         report = pipeline.quantize(

@@ -11,7 +11,7 @@ from seqx.deploy.folder import copy_templates, write_readme
 from seqx.deploy.genai_graph import IDS, LOGITS, adapt
 from seqx.deploy.model import MODEL_NAME, Model
 from seqx.errors import InputError
-from seqx.exporter.emit.onnx_file import save_onnx
+from seqx.onnx_file import save_onnx
 from seqx.runtime.engine import kernel_library
 from seqx.runtime.manifest import BATCH, TIME, Output
 

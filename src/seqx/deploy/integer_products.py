@@ -14,7 +14,7 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from seqx import ops
 from seqx.deploy.model import Model
-from seqx.exporter.emit.onnx_file import save_onnx
+from seqx.onnx_file import save_onnx
 from seqx.parity.checker import check
 from seqx.runtime.model_file import read_model_file
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 
 from seqx.exporter.example import Example, dtype_name
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.dims import CAPACITY, TIME, Dim, bind, is_static, mentions, spell, tidy
-from seqx.exporter.graph.node import Node, Origin, walk
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.dims import CAPACITY, TIME, Dim, bind, is_static, mentions, spell, tidy
+from seqx.exporter.ir.node import Node, Origin, walk
+from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.keep_last_step import time_axis
 from seqx.exporter.passes.reject_negative_ids import wraps
 from seqx.parity.probes import describe

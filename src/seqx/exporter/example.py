@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqx import calling
 from seqx.errors import InputError
-from seqx.exporter.graph import dims
+from seqx.exporter.ir import dims
 from seqx.exporter.use_cache import takes_use_cache
-from seqx.parity import calling
 from seqx.runtime.manifest import BATCH, TIME, Input, Route, Shape
 
 TimeAxis = int | Mapping[str, int | Shape | None]

@@ -1,7 +1,7 @@
 """The order of the passes between capture and state."""
 
-from seqx.exporter.graph.node import Body
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir.node import Body
+from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.absorb_epilogues import absorb_epilogues
 from seqx.exporter.passes.fuse_attention import fuse_attention, fuse_weights
 from seqx.exporter.passes.fuse_conv import fuse_conv

@@ -9,31 +9,31 @@ from typing import Any, Literal
 
 import torch
 
+from seqx.calling.preserving import preserved
 from seqx.errors import CheckError, ExportError, InputError
 from seqx.exporter import describe
 from seqx.exporter.capture.capture import Captured, capture
-from seqx.exporter.emit.onnx_file import save_onnx
 from seqx.exporter.emit.onnx_model import OPSETS, OnnxOptions, to_onnx
 from seqx.exporter.emit.torchscript import save_torchscript
 from seqx.exporter.example import Example, TimeAxis
-from seqx.exporter.graph.dims import BATCH, CAPACITY, TIME
-from seqx.exporter.graph.node import workspace
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir.dims import BATCH, CAPACITY, TIME
+from seqx.exporter.ir.node import workspace
+from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.optimize import optimize
-from seqx.exporter.passes.follow_time import NotStreamable
 from seqx.exporter.passes.keep_last_step import keep_last_step
-from seqx.exporter.passes.make_stateful import make_stateful
 from seqx.exporter.passes.reject_negative_ids import reject_negative_ids
-from seqx.exporter.preserving import preserved
-from seqx.exporter.quantization.modes import choose_mode
-from seqx.exporter.quantization.pipeline import quantize_draft
-from seqx.exporter.quantization.report import QuantizationReport
 from seqx.exporter.short_sequences import length_with_another_answer
-from seqx.models import stand_ins
+from seqx.exporter.streaming.follow_time import NotStreamable
+from seqx.exporter.streaming.make_stateful import make_stateful
+from seqx.idioms import stand_ins
+from seqx.onnx_file import save_onnx
 from seqx.parity import cases
 from seqx.parity.checker import check
 from seqx.parity.original import Original
 from seqx.parity.report import Report
+from seqx.quantization.modes import choose_mode
+from seqx.quantization.pipeline import quantize_draft
+from seqx.quantization.report import QuantizationReport
 from seqx.runtime.files import PathLike, replacing
 from seqx.runtime.inputs import require_batch
 from seqx.runtime.manifest import METADATA_KEY, Manifest

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from seqx.parity import calling
+from seqx import calling
 
 
 def takes_use_cache(model: nn.Module, arguments: Callable[[], Mapping[str, Any]]) -> bool:

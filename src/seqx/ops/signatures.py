@@ -33,6 +33,21 @@ class Signature:
     integers: tuple[str, ...] = ()  # attributes
     floats: tuple[str, ...] = ()
     requires: tuple[str, ...] = ()  # conditions in C syntax, checked in order before any axis is computed
+    state: str = ""  # what a file calls its states. They are the inputs named `past`, given back as `present`.
+    reach: str = ""  # the size that counts the steps that each output reads, if only a few
+    # The inputs that a stream keeps for every step, with their states' names. Such an op streams if its attribute
+    # `causal` is set, and its input `offset` then gets the number of earlier steps.
+    caches: tuple[tuple[str, str], ...] = ()
+
+    def place(self, name: str) -> int:
+        return [tensor.name for tensor in self.inputs].index(name)
+
+    @property
+    def states(self) -> dict[int, int]:
+        """For each input that is a state, the output that holds its next value."""
+        outputs = [tensor.name for tensor in self.outputs]
+        pasts = [tensor.name for tensor in self.inputs if "past" in tensor.name]
+        return {self.place(name): outputs.index(name.replace("past", "present")) for name in pasts}
 
     @property
     def sizes(self) -> dict[str, tuple[int, int]]:
@@ -62,6 +77,7 @@ SELECTIVE_SCAN = Signature(
     ),
     outputs=(Tensor("y", "batch, time, channels"), Tensor("present", "batch, states, channels")),
     integers=("softplus", "gated"),
+    state="scan",
 )
 
 MULTI_HEAD_SCAN = Signature(
@@ -80,6 +96,7 @@ MULTI_HEAD_SCAN = Signature(
     ),
     outputs=(Tensor("y", "batch, time, heads, width"), Tensor("present", "batch, heads, states, width")),
     integers=("softplus", "gated"),
+    state="scan",
     requires=("groups > 0", "heads % groups == 0"),
 )
 
@@ -92,6 +109,7 @@ LINEAR_RECURRENCE = Signature(
         Tensor("past", "batch, channels"),
     ),
     outputs=(Tensor("h", "batch, time, channels"), Tensor("present", "batch, channels")),
+    state="recurrence",
 )
 
 
@@ -126,6 +144,8 @@ CAUSAL_CONV = Signature(
     outputs=(Tensor("y", "batch, time, channels"), Tensor("present", "batch, taps - 1, channels")),
     integers=("silu",),
     requires=("taps > 0",),
+    state="conv",
+    reach="taps",
 )
 
 RMS_NORM = Signature(
@@ -150,6 +170,7 @@ GEOMETRIC_ATTENTION = Signature(
     outputs=(Tensor("out", "batch, queries, heads, width"),),
     integers=("order", "causal", "normalize", "mask_self", "biased"),
     floats=("scale",),
+    caches=(("k", "keys"), ("v", "values")),
     requires=("order >= 0 && order <= 2",),
 )
 

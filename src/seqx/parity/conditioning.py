@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from seqx.parity.adjustments import EMPTY_ROWS
+from seqx.idioms.corrections import EMPTY_ROWS
 from seqx.parity.comparison import distances
 from seqx.parity.original import Original
 from seqx.parity.schedule import Probe

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqx.parity import calling
+from seqx import calling
 from seqx.parity.comparison import Difference, compare
 from seqx.parity.original import Original
 from seqx.parity.precise import Precise

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqx import calling
+from seqx.calling.namespaces import Namespace, namespaces_used
 from seqx.errors import InputError
-from seqx.parity import calling
-from seqx.parity.adjustments import adjusted
-from seqx.parity.namespaces import Namespace, namespaces_used
+from seqx.idioms.corrections import adjusted
 from seqx.runtime.manifest import BATCH, Manifest
 
 

@@ -2,8 +2,8 @@
 
 from seqx.exporter.capture.loop import Carried, Collected, Loop, merge_steps, role
 from seqx.exporter.capture.tensors import Refusal
-from seqx.exporter.graph import build
-from seqx.exporter.graph.node import Node
+from seqx.exporter.ir import build
+from seqx.exporter.ir.node import Node
 from seqx.exporter.passes.index_steps import at_first_step
 
 _UNEVEN = "grows a tensor unevenly in a loop. Append to a list, and stack it afterwards"

@@ -11,7 +11,7 @@ from seqx.exporter.capture.comparing import Comparer, Disagreement
 from seqx.exporter.capture.ledger import Gap
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
 from seqx.exporter.capture.sizes import Limits
-from seqx.exporter.graph.dims import BATCH, TIME
+from seqx.exporter.ir.dims import BATCH, TIME
 
 _SHORTEST_AUDIT = 8
 _LONG_AUDIT = 4096

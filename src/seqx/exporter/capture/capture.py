@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
+from seqx import calling
+from seqx.calling.preserving import WeightGuard
 from seqx.errors import ExportError
 from seqx.exporter.capture.audit import Audit
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
 from seqx.exporter.capture.sizes import Limits
 from seqx.exporter.example import Example
-from seqx.exporter.graph.rewrite import Graph
-from seqx.exporter.preserving import WeightGuard
-from seqx.parity import calling
+from seqx.exporter.ir.rewrite import Graph
 from seqx.runtime.manifest import Route
 
 _ONE_AT_A_TIME = threading.RLock()  # a capture changes globals, and must find them as it left them

@@ -14,9 +14,9 @@ from seqx.exporter.capture.decisions import Coverage
 from seqx.exporter.capture.ledger import Call, Entry, Gap, Ledger
 from seqx.exporter.capture.location import is_deliberate
 from seqx.exporter.capture.recorder import Recorder, Trace
-from seqx.exporter.graph.dims import BATCH, TIME
-from seqx.exporter.graph.interpret import Interpreter
-from seqx.exporter.graph.node import Node, dependents, walk
+from seqx.exporter.ir.dims import BATCH, TIME
+from seqx.exporter.ir.interpret import Interpreter
+from seqx.exporter.ir.node import Node, dependents, walk
 from seqx.parity.probes import draw
 from seqx.runtime.manifest import Manifest
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqx.calling import leaves
+from seqx.calling.namespaces import Namespace
 from seqx.exporter.capture.decisions import Coverage, Decision
 from seqx.exporter.capture.ledger import Call, Ledger, whole_operations
 from seqx.exporter.capture.positions import numbers_that_meet_positions
-from seqx.parity.calling import leaves
-from seqx.parity.namespaces import Namespace
 
 _SHORT_LENGTHS = (1, 2, 3, 4, 9)
 _FIRST_LONG, _GROWTH = 13, 5

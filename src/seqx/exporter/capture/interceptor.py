@@ -12,8 +12,8 @@ from seqx.exporter.capture.step_lists import Watched
 from seqx.exporter.capture.steps import LoopRunner, Step, Steps
 from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import KEEPS_STATE, READS_A_VALUE
-from seqx.exporter.graph import recurrent
-from seqx.exporter.graph.node import Node
+from seqx.exporter.ir import recurrent
+from seqx.exporter.ir.node import Node
 
 _MEASURES = frozenset({"get_shape", "size", "numel", "len", "getitem", "narrow", "split", "unfold", "tril", "triu"})
 

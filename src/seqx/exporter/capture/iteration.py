@@ -9,11 +9,11 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+from seqx.calling.namespaces import is_library, is_own
 from seqx.exporter.capture.location import instruction, instructions
 from seqx.exporter.capture.loop import Loop
 from seqx.exporter.capture.python_state import Reach, Snapshot
 from seqx.exporter.capture.step_lists import StepLists
-from seqx.parity.namespaces import is_library, is_own
 
 
 class Iteration:

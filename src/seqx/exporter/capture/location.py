@@ -8,7 +8,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from seqx.parity.namespaces import is_model_code
+from seqx.calling.namespaces import is_model_code
 
 
 class Site(NamedTuple):

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import torch
 
 from seqx.exporter.capture.tensors import Cell, Refusal, Traced
-from seqx.exporter.graph import build
-from seqx.exporter.graph.axes import stack
-from seqx.exporter.graph.dims import Dim, tidy, with_size
-from seqx.exporter.graph.node import Node, Origin, make, walk
-from seqx.exporter.graph.unify import Unifier
+from seqx.exporter.ir import build
+from seqx.exporter.ir.axes import stack
+from seqx.exporter.ir.dims import Dim, tidy, with_size
+from seqx.exporter.ir.node import Node, Origin, make, walk
+from seqx.exporter.ir.unify import Unifier
 
 LONGEST_QUEUE = 32
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from seqx.calling.namespaces import Namespace
 from seqx.exporter.capture.decisions import Decision
 from seqx.exporter.capture.equivalence import Meaning, Probe, Proof
-from seqx.models import geometric, stand_ins
-from seqx.models.stand_ins.functions import mamba_chunk_scan_combined
-from seqx.parity.namespaces import Namespace
+from seqx.idioms import stand_ins
+from seqx.idioms.stand_ins.functions import mamba_chunk_scan_combined
+from seqx.models import geometric
 
 _MAGNITUDES = (1, 1e-12, 1e4, 1e20)
 _CHUNK_OPTIONS = ("chunk_size", "D", "dt_bias", "dt_softplus", "dt_limit", "initial_states", "return_final_states")

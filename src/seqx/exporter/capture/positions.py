@@ -12,8 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from seqx.calling.namespaces import Namespace, with_builtins
 from seqx.exporter.capture.python_builtins import posing_as
-from seqx.parity.namespaces import Namespace, with_builtins
 
 _numbers: ContextVar[set[float]] = ContextVar("numbers")
 

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from seqx.calling.namespaces import Namespace, is_library, is_model_code, is_own, model_namespaces
 from seqx.exporter.capture.tensors import Traced
-from seqx.parity.namespaces import Namespace, is_library, is_model_code, is_own, model_namespaces
 
 _PLAIN = (Number, np.generic, str, bytes, range, CodeType, type(None), torch.dtype, torch.device, torch.Generator)
 _SEQUENCES = (list, tuple, deque)

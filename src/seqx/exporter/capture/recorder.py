@@ -13,9 +13,11 @@ from typing import Any
 import sympy
 import torch
 
+from seqx import calling
+from seqx.calling.namespaces import Namespace, assigned, code_used, model_namespaces, swapped, with_builtins
+from seqx.calling.preserving import Attributes
 from seqx.errors import ExportError, InputError, SeqxError
 from seqx.exporter.capture import meanings
-from seqx.exporter.capture.encoders import without_shortcuts
 from seqx.exporter.capture.interceptor import Interceptor
 from seqx.exporter.capture.ledger import Ledger, whole_operations
 from seqx.exporter.capture.location import error_line
@@ -26,15 +28,13 @@ from seqx.exporter.capture.steps import LoopRunner
 from seqx.exporter.capture.substitutes import Substitutes
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.example import Example
-from seqx.exporter.graph import build
-from seqx.exporter.graph.dims import BATCH, TIME, bind
-from seqx.exporter.graph.node import Node
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import BATCH, TIME, bind
+from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.lift_loops import lift_loops
-from seqx.exporter.preserving import Attributes
+from seqx.idioms.encoders import without_shortcuts
 from seqx.models import scans
-from seqx.parity import calling
-from seqx.parity.namespaces import Namespace, assigned, code_used, model_namespaces, swapped, with_builtins
 from seqx.runtime.manifest import Route
 
 _VIEW_TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)

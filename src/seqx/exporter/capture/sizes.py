@@ -16,10 +16,10 @@ from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from seqx.calling.namespaces import is_model_code
 from seqx.errors import ExportError
 from seqx.exporter.capture.location import user_line
-from seqx.exporter.graph.dims import BATCH, TIME, Dim, bind, is_static, tidy
-from seqx.parity.namespaces import is_model_code
+from seqx.exporter.ir.dims import BATCH, TIME, Dim, bind, is_static, tidy
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _HUGE = 2**31

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, ClassVar
 
+from seqx.calling.namespaces import is_model_code
 from seqx.exporter.capture.location import Site, instruction, user_line, user_site
 from seqx.exporter.capture.loop import LONGEST_QUEUE, Loop
 from seqx.exporter.capture.tracer import Tracer
-from seqx.exporter.graph.dims import tidy
-from seqx.parity.namespaces import is_model_code
+from seqx.exporter.ir.dims import tidy
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.step_lists import Missing, StepLists, Watched
 from seqx.exporter.capture.tensors import Cell, Traced
 from seqx.exporter.capture.tracer import Tracer
-from seqx.exporter.graph import build
-from seqx.exporter.graph.dims import TIME, Dim, is_static, mentions, tidy
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import TIME, Dim, is_static, mentions, tidy
 
 _MOST_STEPS = LONGEST_QUEUE + 3
 

@@ -15,18 +15,18 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
+from seqx.calling.namespaces import Namespace, model_namespaces, swapped
 from seqx.exporter.capture import meanings
-from seqx.exporter.capture.encoders import without_shortcuts
 from seqx.exporter.capture.equivalence import Proof
 from seqx.exporter.capture.ledger import Ledger
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.capture.tracer import Tracer
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.axes import stack
-from seqx.exporter.graph.dims import BATCH
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.axes import stack
+from seqx.exporter.ir.dims import BATCH
+from seqx.idioms import corrections
+from seqx.idioms.encoders import without_shortcuts
 from seqx.models import geometric
-from seqx.parity import adjustments
-from seqx.parity.namespaces import Namespace, model_namespaces, swapped
 
 _ATTEND, _WEIGH = geometric.attend, geometric.weigh
 _LOOPS: dict[str, tuple[Callable[..., Proof | None], Any]] = {
@@ -81,7 +81,7 @@ class Substitutes:
         ]
         swaps += [(proof.function, partial(_where_proved, proof, new, tracer)) for proof, new in replacements]
         for function, name in self._by_row:
-            by_row = partial(_row_by_row, tracer, name, function) if tracer else adjustments.run_rows_alone(function)
+            by_row = partial(_row_by_row, tracer, name, function) if tracer else corrections.run_rows_alone(function)
             swaps.append((function, partial(self._with_rows_alone, name, function, by_row)))
         with ExitStack() as stack:
             stack.enter_context(without_shortcuts(model))
@@ -97,7 +97,7 @@ class Substitutes:
 
     def _as_weighting(self, proof: Proof, name: str, order: int, weigh: Any) -> Callable[..., Tensor]:
         def replacement(*args: Any, **kwargs: Any) -> Tensor:
-            self.adjustments[f"{adjustments.EMPTY_ROWS}:{name}"] = None
+            self.adjustments[f"{corrections.EMPTY_ROWS}:{name}"] = None
             note = f"A query with every key masked gives zeros; `{name}` is checked with such rows zeroed."
             self.notes[note] = None
             call = inspect.signature(proof.function).bind(*args, **kwargs)
@@ -110,7 +110,7 @@ class Substitutes:
     def _with_rows_alone(self, name: str, function: FunctionType, by_row: Any, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs.get("seq_start") is None:
             return function(*args, **kwargs)
-        self.adjustments[f"{adjustments.ROWS_ALONE}:{name}"] = None
+        self.adjustments[f"{corrections.ROWS_ALONE}:{name}"] = None
         self.notes[f"`seq_start` applies to each batch row; `{name}` is checked on rows run alone."] = None
         return by_row(*args, **kwargs)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from seqx.calling.namespaces import is_model_code
 from seqx.errors import ExportError
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.dims import Dim, is_static
-from seqx.exporter.graph.node import Node
-from seqx.exporter.graph.rewrite import rebuild
-from seqx.parity.namespaces import is_model_code
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.dims import Dim, is_static
+from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.rewrite import rebuild
 
 Recipe = Callable[[Node], Node]
 

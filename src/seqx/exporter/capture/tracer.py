@@ -19,8 +19,8 @@ from seqx.exporter.capture.loop import Loop, join_steps
 from seqx.exporter.capture.lowerings import LOWERINGS, PROMOTING
 from seqx.exporter.capture.sizes import SYMBOLIC, Sizes
 from seqx.exporter.capture.tensors import Cell, Recipe, Refusal, Traced, write_through
-from seqx.exporter.graph import build
-from seqx.exporter.graph.node import Node, Origin, coming_from
+from seqx.exporter.ir import build
+from seqx.exporter.ir.node import Node, Origin, coming_from
 
 READS_A_VALUE = (
     "needs the value of a tensor or of the step index in Python (`if`, `.item()`, NumPy), which a graph cannot "

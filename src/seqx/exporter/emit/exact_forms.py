@@ -11,11 +11,11 @@ from functools import reduce
 import torch
 
 from seqx.errors import ExportError
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.build import apply, cast
-from seqx.exporter.graph.dims import TIME, at_most, axes_with, is_static, product
-from seqx.exporter.graph.node import Node, make
-from seqx.exporter.graph.rewrite import rebuild
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.build import apply, cast
+from seqx.exporter.ir.dims import TIME, at_most, axes_with, is_static, product
+from seqx.exporter.ir.node import Node, make
+from seqx.exporter.ir.rewrite import rebuild
 
 _WIDER = {torch.float16: torch.float32} | dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16), torch.int32)
 _COMPUTING = (build.ELEMENTWISE | build.REDUCTIONS | build.ALONG_AXIS | {"matmul", "conv", "layer_norm"}) - {

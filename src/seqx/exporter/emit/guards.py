@@ -7,7 +7,7 @@ import onnx_ir as ir
 import sympy
 
 from seqx.exporter.emit.onnx_writer import Writer
-from seqx.exporter.graph.dims import BATCH, TIME
+from seqx.exporter.ir.dims import BATCH, TIME
 from seqx.runtime.manifest import POSITION, Manifest
 
 

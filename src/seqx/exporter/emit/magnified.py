@@ -6,8 +6,8 @@ slower, so they are kept for where that error can grow, or be all that an output
 
 from collections.abc import Iterable
 
-from seqx.exporter.graph import build
-from seqx.exporter.graph.node import Node, walk
+from seqx.exporter.ir import build
+from seqx.exporter.ir.node import Node, walk
 
 _MAGNIFIERS = frozenset(
     {"log", "sqrt", "pow", "reciprocal", "layer_norm", "sign", "floor", "ceil", "eq", "lt", "le", "argmax", "argmin"}

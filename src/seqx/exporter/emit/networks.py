@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from seqx import ops
 from seqx.exporter.emit.onnx_writer import Writer
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.node import Node
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.node import Node
 from seqx.ops import gated
 from seqx.ops.functions import append_script
 

@@ -14,10 +14,10 @@ from seqx.exporter.emit.exact_forms import exact_form, precise_form
 from seqx.exporter.emit.magnified import cancelled, magnified
 from seqx.exporter.emit.networks import write_network
 from seqx.exporter.emit.onnx_writer import Writer, onnx_type
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.dims import BATCH, TIME, bind, is_static, product, tidy
-from seqx.exporter.graph.node import Node, coming_from, walk
-from seqx.exporter.graph.torch_source import evaluate, is_folded
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.dims import BATCH, TIME, bind, is_static, product, tidy
+from seqx.exporter.ir.node import Node, coming_from, walk
+from seqx.exporter.ir.torch_source import evaluate, is_folded
 
 _NAMES = {
     **{op: op.capitalize() for op in build.UNARY | build.BINARY | {"where"}},

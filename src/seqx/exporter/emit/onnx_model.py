@@ -13,8 +13,8 @@ from seqx.exporter.emit.guards import guard_inputs, guards_of
 from seqx.exporter.emit.onnx_graph import Translator
 from seqx.exporter.emit.onnx_writer import Writer
 from seqx.exporter.emit.single_step import make_plain_step
-from seqx.exporter.graph.dims import spell
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir.dims import spell
+from seqx.exporter.ir.rewrite import Graph
 from seqx.runtime.manifest import POSITION, Manifest, Tap
 
 OPSETS = range(17, 24)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import sympy
 import torch
 
-from seqx.exporter.graph.dims import Dim, Shape, at_most, bind, is_static, untranslatable
+from seqx.exporter.ir.dims import Dim, Shape, at_most, bind, is_static, untranslatable
 
 _ARITHMETIC = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "Mod": "Mod", "PythonMod": "Mod"}
 

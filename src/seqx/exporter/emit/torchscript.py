@@ -15,11 +15,11 @@ import torch
 
 from seqx.exporter.emit.blocked_recurrence import blocked_recurrence  # noqa: F401 (the generated source calls it)
 from seqx.exporter.emit.guards import Guard, guards_of
-from seqx.exporter.graph import recurrent
-from seqx.exporter.graph.dims import BATCH, TIME
-from seqx.exporter.graph.node import Node, walk
-from seqx.exporter.graph.rewrite import Graph
-from seqx.exporter.graph.torch_source import evaluate, expression, is_folded, size_source
+from seqx.exporter.ir import recurrent
+from seqx.exporter.ir.dims import BATCH, TIME
+from seqx.exporter.ir.node import Node, walk
+from seqx.exporter.ir.rewrite import Graph
+from seqx.exporter.ir.torch_source import evaluate, expression, is_folded, size_source
 from seqx.models.geometric import attend, weigh  # noqa: F401 (the generated source calls them)
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 

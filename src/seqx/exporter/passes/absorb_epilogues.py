@@ -5,10 +5,10 @@ An op whose output is also used elsewhere is left alone, since it would have to 
 
 from collections.abc import Callable
 
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.node import Node, coming_from, count_uses
-from seqx.exporter.graph.rewrite import Graph
-from seqx.exporter.graph.torch_source import evaluate
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.node import Node, coming_from, count_uses
+from seqx.exporter.ir.rewrite import Graph
+from seqx.exporter.ir.torch_source import evaluate
 
 _SCANS = ("SelectiveScan", "MultiHeadScan")
 _SKIP, _GATE = 6, 7  # places among a scan's inputs

@@ -12,11 +12,11 @@ from typing import Any
 import sympy
 import torch
 
-from seqx.exporter.graph import build
-from seqx.exporter.graph.dims import BATCH, TIME, Shape
-from seqx.exporter.graph.node import Node
-from seqx.exporter.graph.rewrite import rebuild
-from seqx.exporter.graph.torch_source import evaluate
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import BATCH, TIME, Shape
+from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.rewrite import rebuild
+from seqx.exporter.ir.torch_source import evaluate
 
 Formula = Any  # sympy has no useful types
 Conditions = frozenset[Formula]  # each of them is at least 0

@@ -10,10 +10,10 @@ from functools import partial, reduce
 
 import torch
 
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.dims import BATCH, Shape, product
-from seqx.exporter.graph.node import Node
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.dims import BATCH, Shape, product
+from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.exact_masks import MaskReader, Undecided
 
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.dims import BATCH, TIME
-from seqx.exporter.graph.node import Node
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.dims import BATCH, TIME
+from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.rewrite import Graph
 
 
 def fuse_conv(graph: Graph) -> Graph:

@@ -8,11 +8,11 @@ import math
 
 import torch
 
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.dims import BATCH
-from seqx.exporter.graph.loops import close_scan
-from seqx.exporter.graph.node import Body, Node
-from seqx.exporter.graph.rewrite import Graph, substitute
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.dims import BATCH
+from seqx.exporter.ir.loops import close_scan
+from seqx.exporter.ir.node import Body, Node
+from seqx.exporter.ir.rewrite import Graph, substitute
 from seqx.exporter.passes.value_ranges import LARGEST_LOG, value_range
 
 

@@ -10,10 +10,10 @@ from functools import partial, reduce
 
 import torch
 
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.dims import BATCH, product
-from seqx.exporter.graph.node import Node, coming_from
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.dims import BATCH, product
+from seqx.exporter.ir.node import Node, coming_from
+from seqx.exporter.ir.rewrite import Graph
 
 
 def fuse_selective_scans(graph: Graph) -> Graph:

@@ -9,12 +9,12 @@ from collections.abc import Collection
 
 import torch
 
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.axes import can_stack, stack
-from seqx.exporter.graph.dims import BATCH, TIME, axes_with, bind, product
-from seqx.exporter.graph.loops import close_scan, open_scan
-from seqx.exporter.graph.node import Body, Node, dependents, walk
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.axes import can_stack, stack
+from seqx.exporter.ir.dims import BATCH, TIME, axes_with, bind, product
+from seqx.exporter.ir.loops import close_scan, open_scan
+from seqx.exporter.ir.node import Body, Node, dependents, walk
+from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.linear_steps import LinearStep, Obstacle, linear_step
 
 _ALWAYS_NARROW = 4096  # elements in one step of one row

@@ -6,11 +6,11 @@ A loop that is a few steps shorter than the sequence idles at its start instead,
 from seqx.errors import ExportError
 from seqx.exporter.capture.loop import Loop
 from seqx.exporter.capture.sizes import Sizes
-from seqx.exporter.graph import build
-from seqx.exporter.graph.dims import TIME, Dim, at_most, is_static, tidy
-from seqx.exporter.graph.loops import close_scan
-from seqx.exporter.graph.node import Node, dependents, walk
-from seqx.exporter.graph.rewrite import substitute, transform
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import TIME, Dim, at_most, is_static, tidy
+from seqx.exporter.ir.loops import close_scan
+from seqx.exporter.ir.node import Node, dependents, walk
+from seqx.exporter.ir.rewrite import substitute, transform
 
 
 def is_captured(node: Node) -> bool:

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from seqx.exporter.graph import build
-from seqx.exporter.graph.axes import narrow_arguments, source_axes
-from seqx.exporter.graph.dims import TIME, axes_with
-from seqx.exporter.graph.node import Node, coming_from, count_uses
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir import build
+from seqx.exporter.ir.axes import narrow_arguments, source_axes
+from seqx.exporter.ir.dims import TIME, axes_with
+from seqx.exporter.ir.node import Node, coming_from, count_uses
+from seqx.exporter.ir.rewrite import Graph
 
 
 def time_axis(node: Node) -> int | None:

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from seqx.errors import ExportError
 from seqx.exporter.capture.loop import Carried, Collected, Left, Loop, role
 from seqx.exporter.capture.sizes import Sizes
-from seqx.exporter.graph import build
-from seqx.exporter.graph.node import Node, coming_from, walk
-from seqx.exporter.graph.rewrite import Graph, substitute, transform
-from seqx.exporter.graph.unify import Unifier
+from seqx.exporter.ir import build
+from seqx.exporter.ir.node import Node, coming_from, walk
+from seqx.exporter.ir.rewrite import Graph, substitute, transform
+from seqx.exporter.ir.unify import Unifier
 from seqx.exporter.passes.index_steps import StepIndexer, at_first_step, is_captured
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from seqx.exporter.graph import build
-from seqx.exporter.graph.node import Node, dependents, walk
-from seqx.exporter.graph.rewrite import rebuild
-from seqx.exporter.graph.torch_source import evaluate
+from seqx.exporter.ir import build
+from seqx.exporter.ir.node import Node, dependents, walk
+from seqx.exporter.ir.rewrite import rebuild
+from seqx.exporter.ir.torch_source import evaluate
 
 _MOST_DRIFT = 3e-5  # as a share of the state
 

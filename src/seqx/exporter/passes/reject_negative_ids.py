@@ -1,9 +1,9 @@
 """Makes a negative index fail wherever PyTorch raises. A file's lookups would count it from the table's end."""
 
-from seqx.exporter.graph import build
-from seqx.exporter.graph.node import Node, walk
-from seqx.exporter.graph.rewrite import Graph, rebuild, transform
-from seqx.exporter.graph.torch_source import evaluate
+from seqx.exporter.ir import build
+from seqx.exporter.ir.node import Node, walk
+from seqx.exporter.ir.rewrite import Graph, rebuild, transform
+from seqx.exporter.ir.torch_source import evaluate
 from seqx.runtime.manifest import POSITION, State
 
 _RAISING_CALLS = ("embedding", "index_select", "gather")

@@ -1,9 +1,9 @@
 """Does each operation in the layout in which its input was made, so that transposes meet and cancel."""
 
-from seqx.exporter.graph import build
-from seqx.exporter.graph.dims import BATCH, TIME, mentions
-from seqx.exporter.graph.node import Node
-from seqx.exporter.graph.rewrite import Graph, rebuild
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import BATCH, TIME, mentions
+from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.rewrite import Graph, rebuild
 
 
 def settle_layout(graph: Graph) -> Graph:

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from seqx.exporter.graph import build
-from seqx.exporter.graph.dims import is_static
-from seqx.exporter.graph.node import coming_from, count_uses
-from seqx.exporter.graph.rewrite import Graph
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import is_static
+from seqx.exporter.ir.node import coming_from, count_uses
+from seqx.exporter.ir.rewrite import Graph
 
 _WIDE = 128  # below this many columns, one more product costs more than the copy
 

@@ -1,10 +1,10 @@
 """Cancels padding at the end of a sequence against the slice that drops it, which shows a convolution to be causal."""
 
-from seqx.exporter.graph import build
-from seqx.exporter.graph.axes import narrow_arguments, source_axes
-from seqx.exporter.graph.dims import TIME, Dim, at_most, is_static, mentions, tidy
-from seqx.exporter.graph.node import Node, coming_from
-from seqx.exporter.graph.rewrite import Graph, rebuild
+from seqx.exporter.ir import build
+from seqx.exporter.ir.axes import narrow_arguments, source_axes
+from seqx.exporter.ir.dims import TIME, Dim, at_most, is_static, mentions, tidy
+from seqx.exporter.ir.node import Node, coming_from
+from seqx.exporter.ir.rewrite import Graph, rebuild
 
 
 def trim_padding(graph: Graph) -> Graph:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from seqx.exporter.graph import build
-from seqx.exporter.graph.node import Node, walk
-from seqx.exporter.graph.torch_source import evaluate
+from seqx.exporter.ir import build
+from seqx.exporter.ir.node import Node, walk
+from seqx.exporter.ir.torch_source import evaluate
 
 Range = tuple[float, float]
 

@@ -8,10 +8,10 @@ import torch
 
 from seqx.exporter.capture.lowerings.registry import lowers
 from seqx.exporter.capture.tensors import Refusal
-from seqx.exporter.graph import build
-from seqx.exporter.graph.build import apply
-from seqx.exporter.graph.dims import Dim, floor_div, is_static
-from seqx.exporter.graph.node import Node
+from seqx.exporter.ir import build
+from seqx.exporter.ir.build import apply
+from seqx.exporter.ir.dims import Dim, floor_div, is_static
+from seqx.exporter.ir.node import Node
 
 _FORMULAS = {"Add": "add", "Mul": "mul", "FloatTrueDiv": "div", "IntTrueDiv": "div", "FloatPow": "pow", "Pow": "pow"}
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from seqx.exporter.capture.tensors import Refusal
-from seqx.exporter.graph import build
-from seqx.exporter.graph.dims import product
-from seqx.exporter.graph.node import Node
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import product
+from seqx.exporter.ir.node import Node
 
 Labels = list[str]
 

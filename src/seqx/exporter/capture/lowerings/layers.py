@@ -12,9 +12,9 @@ from seqx.exporter.capture.lowerings.registry import LOWERINGS, lowers
 from seqx.exporter.capture.lowerings.shapes import axis_list, flatten
 from seqx.exporter.capture.sizes import holds
 from seqx.exporter.capture.tensors import Refusal
-from seqx.exporter.graph import build, recurrent
-from seqx.exporter.graph.build import apply
-from seqx.exporter.graph.node import Node
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.build import apply
+from seqx.exporter.ir.node import Node
 
 _BEYOND_ANY_TABLE = 2**47
 

@@ -11,9 +11,9 @@ import torch
 from seqx.exporter.capture.lowerings.registry import lowers
 from seqx.exporter.capture.sizes import fits, holds
 from seqx.exporter.capture.tensors import Refusal
-from seqx.exporter.graph import build
-from seqx.exporter.graph.dims import Dim, floor_div, is_static, product, quotient, tidy, with_size
-from seqx.exporter.graph.node import Node
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import Dim, floor_div, is_static, product, quotient, tidy, with_size
+from seqx.exporter.ir.node import Node
 
 
 @lowers("view reshape _unsafe_view")

@@ -1,0 +1,115 @@
+"""Puts a model back as it was. Running one may fill its caches, move its statistics or rescale its weights."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from seqx.calling.namespaces import is_library
+
+_CONTAINERS = (dict, list, set, deque)
+
+
+def _held_by(module: nn.Module) -> Iterator[Any]:
+    """Its attributes, and what their containers hold. An object's own objects, such as a trainer's, are not its."""
+    pending: list[tuple[Any, bool]] = [(vars(module), True)]
+    seen = set()
+    while pending:
+        value, own = pending.pop()
+        if id(value) not in seen and not isinstance(value, nn.Module | type | ModuleType | FunctionType):
+            seen.add(id(value))
+            yield value
+            if isinstance(value, (*_CONTAINERS, tuple)):
+                pending += ((item, own) for item in (dict.values(value) if isinstance(value, dict) else value))
+            elif own and (isinstance(value, SimpleNamespace) or not is_library(type(value).__module__)):
+                pending.append((getattr(value, "__dict__", None), False))
+
+
+def _items(container: Any) -> list[Any]:
+    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
+
+
+def _structure(module: nn.Module) -> tuple[Any, ...]:
+    return type(module), *module._parameters, *module._modules
+
+
+class Attributes:
+    """What each module's attributes refer to now."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.held = {module: list(_held_by(module)) for module in model.modules()}
+        self._structures = {module: _structure(module) for module in self.held}
+        self._contents = {
+            module: [(value, _items(value)) for value in held if isinstance(value, _CONTAINERS)]
+            for module, held in self.held.items()
+        }
+
+    def restore(self, only_tensors: bool = False) -> None:
+        """With `only_tensors`, in just the modules that hold a new one. A lazy module stays built."""
+        for module, containers in self._contents.items():
+            if _structure(module) == self._structures[module] and (not only_tensors or self._has_new_tensor(module)):
+                for container, items in containers:
+                    _refill(container, items)
+
+    def _has_new_tensor(self, module: nn.Module) -> bool:
+        before = set(map(id, self.held[module]))
+        return any(isinstance(value, Tensor) and id(value) not in before for value in _held_by(module))
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    if list(map(id, _items(container))) == list(map(id, items)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+class WeightGuard(TorchDispatchMode):
+    """Copies a parameter just before it is first written, since copying them all would double the model's memory."""
+
+    def __init__(self, parameters: list[Tensor], saved: list[tuple[Any, Any]]) -> None:
+        super().__init__()
+        self._unsaved: dict[int, list[Tensor]] = {}
+        for parameter in parameters:
+            self._unsaved.setdefault(parameter.untyped_storage().data_ptr(), []).append(parameter)
+        self._saved = saved
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func._schema.is_mutable:
+            for written in (*(args[0] if isinstance(args[0], list) else args[:1]), kwargs.get("out")):
+                if isinstance(written, Tensor) and written.layout is torch.strided:
+                    with _disable_current_modes():
+                        shared = self._unsaved.pop(written.untyped_storage().data_ptr(), [])
+                        self._saved += [(parameter, parameter.clone()) for parameter in shared]
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def preserved(model: nn.Module) -> Iterator[WeightGuard]:
+    """Run the model under the guard first, so that it learns which parameters the model writes."""
+    attributes = Attributes(model)
+    held = {id(value): value for values in attributes.held.values() for value in values}.values()
+    tensors = [t for t in held if isinstance(t, Tensor) and not nn.parameter.is_lazy(t) and t.layout is torch.strided]
+    memories = [(tensor, tensor.data) for tensor in tensors]
+    saved: list[tuple[Any, Any]] = [(data, data.clone()) for t, data in memories if not isinstance(t, nn.Parameter)]
+    saved += [(value, value.copy()) for value in held if isinstance(value, np.ndarray) and value.flags.writeable]
+    try:
+        yield WeightGuard([data for tensor, data in memories if isinstance(tensor, nn.Parameter)], saved)
+    finally:
+        attributes.restore()
+        for tensor, data in memories:
+            if not tensor.is_set_to(data):
+                tensor.data = data
+        for values, copy in saved:
+            if not (values == copy).all():
+                values[...] = copy

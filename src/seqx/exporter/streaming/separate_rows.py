@@ -1,0 +1,73 @@
+"""Gives each row of a batch its own copy of a state that has no batch axis, such as the position.
+
+So one row can be reset, or fall behind, while the others go on. Whatever is computed from such a state gains a leading
+batch axis, until it meets a value that has one already.
+"""
+
+from dataclasses import replace
+
+from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir.axes import can_stack, stack_node, stack_scan
+from seqx.exporter.ir.dims import BATCH, axes_with
+from seqx.exporter.ir.node import Node, coming_from
+from seqx.exporter.ir.rewrite import Graph, rebuild
+from seqx.exporter.streaming.follow_time import NotStreamable
+
+_SHARED = "uses a position or state that all rows of a batch share, in a way that seqx cannot follow"
+
+
+def separate_rows(graph: Graph, rowless: dict[Node, Node]) -> Graph:
+    done, stacked = dict(rowless), set(rowless)
+    for node in graph.nodes():
+        if node in done:
+            continue
+        args, flags = [done[arg] for arg in node.args], [arg in stacked for arg in node.args]
+        with coming_from(node.origin):
+            if not any(flags):
+                done[node] = rebuild(node, args)
+            elif any(axes_with(value.shape, BATCH) for value in (node, *node.args)):
+                done[node] = _merged(node, args, flags)
+            else:
+                done[node] = _stacked(node, args, flags)
+                stacked.add(node)
+    for output in stacked.intersection(graph.outputs):
+        raise NotStreamable(output, _SHARED)
+    graph = replace(graph, taps={key: node for key, node in graph.taps.items() if node not in stacked}).mapped(done)
+    states = (replace(state, present=build.broadcast(state.present, state.past.shape)) for state in graph.states)
+    return replace(graph, states=tuple(states))
+
+
+def _stacked(node: Node, args: list[Node], flags: list[bool]) -> Node:
+    result = stack_scan(node, args, flags, BATCH) if node.op == "scan" else None
+    if result is None and not can_stack(node, flags):
+        raise NotStreamable(node, _SHARED)
+    return result or stack_node(node, args, flags, BATCH)
+
+
+def _merged(node: Node, args: list[Node], flags: list[bool]) -> Node:
+    if node.op == "scan":
+        return _merged_scan(node, args, flags)
+    if node.op not in {*build.ELEMENTWISE, "expand", "matmul"} or BATCH not in node.shape:
+        raise NotStreamable(node, _SHARED)
+    batch = node.shape.index(BATCH)
+
+    def with_batch(arg: Node) -> Node:
+        axes: list[int | None] = [*[None] * (node.rank + 1 - arg.rank), *range(1, arg.rank)]
+        if axes[batch] is not None and arg.shape[axes[batch] or 0] != 1:
+            raise NotStreamable(node, _SHARED)
+        return build.view(arg, [*axes[:batch], 0, *axes[batch + 1 :]])
+
+    return rebuild(node, [with_batch(arg) if flag else arg for arg, flag in zip(args, flags, strict=True)])
+
+
+def _merged_scan(node: Node, args: list[Node], flags: list[bool]) -> Node:
+    """The same treatment for the body, whose items and fixed values gain the axis."""
+    body, rowless, new_args = node.attrs[0], {}, []
+    for parameter, arg, flag in zip(body.parameters, args, flags, strict=True):
+        if flag and parameter in body.carries:
+            raise NotStreamable(node, _SHARED)
+        if flag:
+            rowless[parameter] = build.variable((BATCH, *parameter.shape), parameter.dtype)
+        new_args.append(build.move_axis(arg, 0, 1) if flag and parameter in body.items else arg)
+    results = separate_rows(Graph((), body.results), rowless).outputs
+    return recurrent.scan(new_args, body.changed(rowless, results), node.attrs[1])

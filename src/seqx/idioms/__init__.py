@@ -1,0 +1,1 @@
+"""What is known about particular libraries: stand-ins, replacements and corrections."""

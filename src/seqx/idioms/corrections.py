@@ -1,0 +1,56 @@
+"""Corrections to an original whose code contradicts its documented meaning.
+
+A manifest lists them as "KIND:FUNCTION". The function is looked up among those that the model runs, never imported.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from seqx.calling.namespaces import Namespace, swapped
+
+EMPTY_ROWS, ROWS_ALONE = "empty-rows", "rows-alone"
+
+
+def zero_empty_rows(weigh: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """A query with every key masked gets no weights, where an epsilon in a logarithm would spread them evenly."""
+
+    def adjusted(logits: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        weights = weigh(logits, *args, **kwargs)
+        visible = ~logits.isneginf() & (weights != 0)
+        return weights * visible.any(-1, keepdim=True)
+
+    return adjusted
+
+
+def run_rows_alone(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """`seq_start` applies to batch rows, even if the function broadcasts it over heads."""
+
+    def adjusted(*args: Any, **kwargs: Any) -> torch.Tensor:
+        def run(row: int) -> torch.Tensor:
+            def pick(value: Any) -> Any:
+                return value[row : row + 1] if isinstance(value, torch.Tensor) else value
+
+            return attend(*map(pick, args), **{name: pick(value) for name, value in kwargs.items()})
+
+        if kwargs.get("seq_start") is None:
+            return attend(*args, **kwargs)
+        return torch.cat([run(row) for row in range(len(kwargs["seq_start"]))])
+
+    return adjusted
+
+
+_WRAPPERS = {EMPTY_ROWS: zero_empty_rows, ROWS_ALONE: run_rows_alone}
+
+
+@contextmanager
+def adjusted(model: torch.nn.Module, namespaces: list[Namespace], adjustments: Iterable[str]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for adjustment in adjustments:
+            kind, _, name = adjustment.partition(":")
+            defined = [space[name] for space in namespaces if getattr(space.get(name), "__globals__", None) is space]
+            for function in defined:
+                stack.enter_context(swapped(model, namespaces, function, _WRAPPERS[kind](function)))
+        yield

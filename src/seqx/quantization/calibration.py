@@ -1,0 +1,89 @@
+"""Watches what goes into each layer as the float model runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from seqx.onnx_file import save_onnx
+from seqx.quantization.encoding import Moments
+from seqx.quantization.layers import find_layers
+from seqx.quantization.passes import Inputs, pieces
+from seqx.runtime.session import Session
+
+_ROWS_AT_ONCE = 512
+
+
+class _Sum:
+    def __init__(self, full: bool) -> None:
+        self.full, self.count = full, 0
+        self.total: np.ndarray | float = 0.0
+        self.waiting: list[np.ndarray] = []
+        self.waiting_rows = 0
+
+    def add(self, x: np.ndarray) -> None:
+        self.waiting.append(x.reshape(-1, x.shape[-1]))
+        self.waiting_rows += len(self.waiting[-1])
+        if self.waiting_rows >= _ROWS_AT_ONCE:
+            self._take_waiting()
+
+    def moments(self) -> Moments | None:
+        self._take_waiting()
+        self.total /= max(self.count, 1)
+        return Moments(np.asarray(self.total), self.count) if self.count else None
+
+    def _take_waiting(self) -> None:
+        if self.waiting:
+            x = np.concatenate(self.waiting)
+            with np.errstate(all="ignore"):
+                self.total += x.T @ x if self.full else np.einsum("tk,tk->k", x, x)
+            self.count += len(x)
+            self.waiting, self.waiting_rows = [], 0
+
+
+def observe(
+    model: ir.Model, batches: Sequence[Inputs], full: bool, scratch: Path, threads: int | None
+) -> dict[str, Moments | None]:
+    """By the layer's name. With `full`, the products of different channels are kept too. The model is changed."""
+    sums: dict[str, _Sum] = {}
+    watched: dict[str, _Sum] = {}
+    bodies = ((node, attribute) for node in model.graph.all_nodes() for attribute in node.attributes.values())
+    holders = {body.as_graph(): node for node, body in bodies if body.type == ir.AttributeType.GRAPH}
+    for layer in find_layers(model):
+        sums[layer.name] = _Sum(full)
+        for first, *_ in layer.products:
+            if name := _expose(first, f"watched.{len(watched)}", holders):
+                watched[name] = sums[layer.name]
+    if watched:
+        save_onnx(model, scratch)
+        session = Session(scratch, threads=threads)
+        for inputs in batches:
+            for piece in pieces(session, inputs, list(watched)):
+                for total, x in zip(watched.values(), piece.values, strict=True):
+                    total.add(x)
+    return {name: total.moments() for name, total in sums.items()}
+
+
+def _expose(product: ir.Node, name: str, holders: dict[ir.Graph, ir.Node]) -> str | None:
+    """Make a product's input an output of the main graph. A Scan stacks it; in any other body it is out of reach."""
+    scans, graph = [], product.graph
+    while graph in holders:
+        scans.append(holders[graph])
+        graph = scans[-1].graph
+    if any(scan.op_type != "Scan" for scan in scans):
+        return None
+    copy = ir.node("Identity", product.inputs[:1])
+    assert product.graph is not None
+    product.graph.insert_before(product, copy)
+    values = [copy.outputs[0]]
+    for scan in scans:
+        scan.resize_outputs(len(scan.outputs) + 1)
+        values.append(scan.outputs[-1])
+        for key in scan.attributes.keys() & {"scan_output_axes", "scan_output_directions"}:
+            scan.attributes[key] = ir.AttrInt64s(key, [*scan.attributes[key].as_ints(), 0])
+    for depth, (value, node) in enumerate(zip(values, [product, *scans], strict=True)):
+        value.name, value.dtype = f"{name}.{depth}", ir.DataType.FLOAT
+        assert node.graph is not None
+        node.graph.outputs.append(value)
+    return values[-1].name

@@ -1,0 +1,93 @@
+"""Writes the model under a plan of precisions, and measures what each layer alone does to the outputs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from seqx.onnx_file import save_onnx
+from seqx.parity.criteria import Budget
+from seqx.quantization.calibration import observe
+from seqx.quantization.encoding import Encoded, Moments, encode
+from seqx.quantization.evaluation import errors_along
+from seqx.quantization.layers import Layer, find_layers
+from seqx.quantization.passes import Inputs, batch_and_length, pieces
+from seqx.quantization.precision import Plan
+from seqx.quantization.rewrite import Rewriter
+from seqx.runtime.manifest import METADATA_KEY, Manifest
+from seqx.runtime.session import Session
+
+_RUINOUS = 1e12  # budgets; it stands for infinity, which could not be compared
+
+
+class Candidates:
+    def __init__(
+        self, path: Path, manifest: Manifest, scratch: Path, threads: int | None, progress: Callable[[str], None]
+    ) -> None:
+        self.model, self.manifest = ir.load(path, format="protobuf"), manifest
+        self.scratch, self.threads, self.progress = scratch, threads, progress
+        self.layers = find_layers(self.model)
+        self._moments: dict[str, Moments | None] = {}
+        self._encoded: dict[str, Encoded] = {}
+
+    def heads(self) -> set[str]:
+        """The layers after which no other layer comes on the way to an output."""
+        owners = {node: layer.name for layer in self.layers for product in layer.products for node in product}
+        names = {spec.name for spec in self.manifest.outputs if spec.logits}
+        waiting = [value.producer() for value in self.model.graph.outputs if value.name in names]
+        seen: set[ir.Node] = set()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [] if node in owners else node.predecessors()
+        return {owners[node] for node in seen if node in owners}
+
+    def calibrate(self, batches: tuple[Inputs, ...], full: bool) -> None:
+        self._moments = observe(self.model.clone(), batches, full, self.scratch, self.threads)
+
+    def write(self, plan: Plan, record: dict[str, Any], inline: bool, path: Path) -> Manifest:
+        model = self.model.clone()
+        rewriter = Rewriter(model)
+        for layer in find_layers(model):
+            if plan[layer.name] == 16:
+                rewriter.halve(layer)
+            elif plan[layer.name] < 16:
+                rewriter.pack(layer, self._encode(layer, plan[layer.name]))
+        rewriter.finish(inline, static=self.manifest.step_batch is not None)
+        computed = {value.name for node in model.graph for value in node.outputs}
+        taps = tuple(tap for tap in self.manifest.taps if tap.value in computed)
+        manifest = replace(self.manifest, taps=taps, quantization=record)
+        model.metadata_props[METADATA_KEY] = manifest.to_json()
+        save_onnx(model, path)
+        return manifest
+
+    def harm(self, plan: Plan, inputs: Inputs, budget: Budget) -> dict[str, float]:
+        """Each layer's share of the budget when its weights alone are rounded."""
+        model = self.model.clone()
+        model.graph.inputs.extend(weight for layer in find_layers(model) for weight in layer.weights)
+        save_onnx(model, self.scratch)
+        session = Session(self.scratch, threads=self.threads)
+        expected, size = list(pieces(session, inputs)), batch_and_length(self.manifest, inputs)
+        shares = dict.fromkeys(plan, 0.0)
+        for layer in self.layers:
+            self.progress(f"Measuring the sensitivity of {layer.name}")
+            if (bits := plan[layer.name]) < 32:
+                names = [str(weight.name) for weight in layer.weights]
+                got = pieces(session, inputs, weights=dict(zip(names, self._rounded(layer, bits), strict=True)))
+                shares[layer.name] = min(errors_along(self.manifest, budget, got, expected, size)[0].share, _RUINOUS)
+        return shares
+
+    def _rounded(self, layer: Layer, bits: int) -> list[np.ndarray]:
+        if bits == 16:
+            return [array.astype(np.float16).astype(np.float32) for array in layer.arrays]
+        return layer.split(self._encode(layer, bits).decoded())
+
+    def _encode(self, layer: Layer, bits: int) -> Encoded:
+        if layer.name not in self._encoded or self._encoded[layer.name].bits != bits:
+            self.progress(f"Rounding {layer.name} to {bits} bits")
+            moments = self._moments.get(layer.name)
+            self._encoded[layer.name] = encode(layer.matrix(), bits, moments, bool(layer.lookups))
+        return self._encoded[layer.name]

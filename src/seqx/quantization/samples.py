@@ -1,0 +1,192 @@
+"""The inputs on which a model is calibrated, and the others on which it is judged."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from seqx.errors import InputError
+from seqx.parity.probes import draw, draw_special
+from seqx.quantization.passes import Inputs, batch_and_length
+from seqx.runtime.files import read_arrays
+from seqx.runtime.inputs import along, read_chunk, require_ids, select
+from seqx.runtime.manifest import BATCH, TIME, Input, Manifest
+from seqx.runtime.session import Session
+from seqx.runtime.text import Tokenizer
+
+DRIFT_STEPS = 4096
+
+_WINDOW = 256
+_FEW_ROWS, _MANY_ROWS = 9, 24  # a third of them are held out
+_TEXT_ROWS = 96
+_FEWEST_TOKENS, _MOST_CHARACTERS = 96, 1 << 20
+_SEED = 7  # not that of any check
+
+
+@dataclass(frozen=True)
+class Samples:
+    source: str  # in words
+    calibration: tuple[Inputs, ...]
+    held_out: Inputs
+    random: Inputs  # of the kind that `check` draws
+    long: Inputs  # one row, for drift
+    targets: np.ndarray | None = None  # for text, the token that follows each held-out one
+
+
+def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool) -> Samples:
+    """`thorough` asks for enough to learn how channels vary together, and not only their sizes."""
+    manifest = session.manifest
+    window = _fitted(manifest, _WINDOW)
+    rows = _MANY_ROWS if thorough and not manifest.step_batch else _FEW_ROWS
+    ids = targets = None
+    if data is not None and data.suffix.lower() in (".npz", ".npy"):
+        source, (calibration, held_out) = str(data), _halves(manifest, _arrays(manifest, data))
+    else:
+        if data is not None:
+            source, windows = str(data), _text_windows(manifest, data, tokenizer, window)
+            ids, targets = windows[:, :-1], windows[-(-len(windows) * 2 // 3) :, 1:]
+        elif session.streamable and language_model(manifest):
+            source, ids = "the model's own text", _sample(session, rows, window)
+        else:
+            source = "random inputs"
+        inputs = _like_the_example(manifest, rows, window) if ids is None else _with_ids(manifest, ids)
+        cut = -(-batch_and_length(manifest, inputs)[0] * 2 // 3)
+        calibration, held_out = (select(manifest, inputs, slice(None), part) for part in (slice(cut), slice(cut, None)))
+    length = _fitted(manifest, DRIFT_STEPS)
+    long = draw(manifest, 1, length, _SEED) if ids is None else _with_ids(manifest, np.resize(ids[::-1], (1, length)))
+    # Some noise among the calibration data keeps the rounding from fitting that data alone.
+    noise, random = (draw(manifest, 4, _fitted(manifest, _WINDOW // 2), _SEED + shift) for shift in (1, 2))
+    return Samples(source, (calibration, noise), held_out, random, long, targets)
+
+
+def language_model(manifest: Manifest) -> tuple[int, int] | None:
+    """The places of the input of tokens and of the output that scores the next one, if the model has both."""
+    place = _token_input(manifest)
+    if place is None:
+        return None
+    vocabulary = manifest.inputs[place].vocabulary
+    for index, spec in enumerate(manifest.outputs):
+        if spec.logits and spec.shape in ((BATCH, TIME, vocabulary), (BATCH, 1, vocabulary)):
+            return place, index
+    return None
+
+
+def _token_input(manifest: Manifest) -> int | None:
+    places = [place for place, spec in enumerate(manifest.inputs) if spec.vocabulary and spec.shape == (BATCH, TIME)]
+    return max(places, key=lambda place: manifest.inputs[place].vocabulary or 0, default=None)
+
+
+def _fitted(manifest: Manifest, length: int) -> int:
+    return max(min(length, manifest.max_length or length), manifest.min_length)
+
+
+def _like_the_example(manifest: Manifest, rows: int, length: int) -> Inputs:
+    """Every other row has the example's special values, since a sentinel can be far larger than the rest."""
+    inputs, marked = draw(manifest, rows, length, _SEED), draw_special(manifest, rows, length, _SEED, finite=True)
+    for spec, array, special in zip(manifest.inputs, inputs, marked, strict=True):
+        odd = along(spec.shape, slice(None), slice(1, None, 2))
+        array[odd] = special[odd]
+    return inputs
+
+
+def _with_ids(manifest: Manifest, ids: np.ndarray) -> list[np.ndarray]:
+    inputs, place = list(draw(manifest, len(ids), ids.shape[1], _SEED)), _token_input(manifest)
+    assert place is not None
+    inputs[place] = ids.astype(inputs[place].dtype)
+    return inputs
+
+
+def _sample(session: Session, rows: int, length: int) -> np.ndarray:
+    """Text that the model writes is the nearest thing to its training data that the file holds."""
+    manifest, rng = session.manifest, np.random.default_rng(_SEED)
+    place, scores = language_model(manifest) or (0, 0)
+    batch = manifest.step_batch or min(rows, manifest.max_batch or rows)
+    texts = []
+    for seed in range(-(-rows // batch)):
+        inputs, stream = [array.copy() for array in draw(manifest, batch, length, _SEED + seed)], session.stream(batch)
+        for step in range(length - 1):
+            result = stream.feed(*select(manifest, inputs, slice(step, step + 1)))
+            logits = (result[scores] if isinstance(result, tuple) else result)[:, -1]
+            with np.errstate(invalid="ignore"):
+                running = np.exp(logits - logits.max(-1, keepdims=True)).cumsum(-1)
+            chosen = (running < running[:, -1:] * rng.random((batch, 1), np.float32)).sum(-1)
+            moving = chosen != inputs[place][:, step]  # a model stuck on one token gets a random one instead
+            inputs[place][moving, step + 1] = chosen[moving]
+        texts.append(inputs[place])
+    return np.concatenate(texts)[:rows]
+
+
+def _text_windows(manifest: Manifest, path: Path, tokenizer: Path, window: int) -> np.ndarray:
+    """At least three rows, each a window and the token after it."""
+    place = _token_input(manifest)
+    if place is None:
+        raise InputError(f"This model takes no tokens, so {path} must be a .npz file of its inputs.")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MOST_CHARACTERS)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(f"{path} is neither UTF-8 text nor a .npz file. Save it as one of those.")
+    ids = np.array(Tokenizer(tokenizer).encode(text), np.int64)
+    if len(ids) < (fewest := max(_FEWEST_TOKENS, 3 * manifest.min_length + 3)):
+        raise InputError(f"{path} holds {len(ids)} tokens, and at least {fewest} are needed.")
+    if ids.max() >= (manifest.inputs[place].vocabulary or 0):
+        raise InputError(f"{tokenizer} gives the id {ids.max()}, which this model lacks. It belongs to another model.")
+    size = min(window + 1, len(ids) // 3)
+    windows = ids[: len(ids) // size * size].reshape(-1, size)
+    return windows[np.linspace(0, len(windows) - 1, min(len(windows), _TEXT_ROWS)).astype(int)]
+
+
+def _arrays(manifest: Manifest, path: Path) -> Inputs:
+    loaded = read_arrays(path)
+    if isinstance(loaded, dict) and len(loaded) == len(manifest.inputs) == 1:
+        (loaded,) = loaded.values()
+    if isinstance(loaded, dict):
+        specs = {spec.name: spec for spec in manifest.inputs}
+        positional, named = [], {name: _with_batch(specs.get(name), array) for name, array in loaded.items()}
+    else:
+        positional, named = [_with_batch(manifest.inputs[0], loaded)], {}
+    try:
+        chunk = read_chunk(manifest, positional, named, None, 1)
+        require_ids(manifest, chunk.arrays)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    if chunk.length < manifest.min_length or chunk.batch < 2 > chunk.length // manifest.min_length:
+        raise InputError(f"{path} is too short to calibrate on one part of it and measure on another.")
+    if not all(np.isfinite(array).all() for array in chunk.arrays):
+        raise InputError(f"{path} holds NaN or infinity.")
+    arrays, batch, length = chunk[:3]
+    if batch == 1 and all(BATCH in spec.shape and spec.shape.count(TIME) == 1 for spec in manifest.inputs):
+        arrays, batch, length = _as_rows(manifest, arrays, length)
+    rows = min(batch, max(3, _TEXT_ROWS * _WINDOW // length))
+    chosen = np.linspace(0, batch - 1, rows).astype(int)
+    return select(manifest, arrays, slice(_fitted(manifest, _TEXT_ROWS * _WINDOW)), chosen)
+
+
+def _with_batch(spec: Input | None, array: np.ndarray) -> np.ndarray:
+    """An array with no batch axis, such as a corpus of tokens, is one row."""
+    lacks_it = spec is not None and BATCH in spec.shape and array.ndim == len(spec.shape) - 1
+    return np.expand_dims(array, spec.shape.index(BATCH)) if spec and lacks_it else array
+
+
+def _as_rows(manifest: Manifest, arrays: list[np.ndarray], length: int) -> tuple[list[np.ndarray], int, int]:
+    """One row as windows, if it is too long for the model, or tokens enough for three. Also their count and length."""
+    window = _fitted(manifest, _WINDOW)
+    if length <= (manifest.max_length or length) and (_token_input(manifest) is None or length < 3 * window):
+        return arrays, 1, length
+    count = min(length // window, _TEXT_ROWS)
+    starts = np.linspace(0, length // window - 1, count).astype(int) * window
+    windows = [select(manifest, arrays, slice(start, start + window)) for start in starts]
+    parts = zip(manifest.inputs, zip(*windows, strict=True), strict=True)
+    return [np.concatenate(rows, spec.shape.index(BATCH)) for spec, rows in parts], count, window
+
+
+def _halves(manifest: Manifest, inputs: Inputs) -> tuple[Inputs, Inputs]:
+    batch, length = batch_and_length(manifest, inputs)
+    if batch == 1:
+        return select(manifest, inputs, slice(length // 2)), select(manifest, inputs, slice(length // 2, None))
+    cut, steps = batch * 2 // 3, slice(None)
+    return select(manifest, inputs, steps, slice(cut)), select(manifest, inputs, steps, slice(cut, None))
