@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 DOMAIN = "seqx"
 VERSION = 1
+PANEL = 16  # the columns of a weight matrix that are stored side by side
+ONNX_GATES: dict[str, tuple[int, ...]] = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}  # each one's place in PyTorch's order
 
 
 @dataclass(frozen=True)
