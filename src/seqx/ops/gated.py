@@ -7,6 +7,8 @@ one more input, which is always 1. A GRU has a bias that cannot move, so its NaN
 from onnxscript import opset17 as op
 from onnxscript import script
 
+from seqx.ops.signatures import ONNX_GATES
+
 
 @script()
 def _unpack(panels, order, hidden: int):
@@ -35,7 +37,7 @@ def with_nans(x, past, steps, last):
 
 @script()
 def fused_lstm(x, input_weight, hidden_weight, bias, past, past_cell, hidden: int):
-    order = op.Constant(value_ints=[0, 3, 1, 2])
+    order = op.Constant(value_ints=ONNX_GATES["lstm"])
     both_biases = op.ReduceSum(_unpack(bias, order, hidden), [0])
     W = _by_gate(op.Concat(_unpack(input_weight, order, hidden), both_biases, axis=0))
     R = _by_gate(_unpack(hidden_weight, order, hidden))
@@ -50,7 +52,7 @@ def fused_lstm(x, input_weight, hidden_weight, bias, past, past_cell, hidden: in
 
 @script()
 def fused_gru(x, input_weight, hidden_weight, bias, past, hidden: int):
-    order = op.Constant(value_ints=[1, 0, 2])
+    order = op.Constant(value_ints=ONNX_GATES["gru"])
     W = _by_gate(_unpack(input_weight, order, hidden))
     R = _by_gate(_unpack(hidden_weight, order, hidden))
     B = op.Reshape(_unpack(bias, order, hidden), [1, -1])

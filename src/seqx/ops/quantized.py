@@ -3,6 +3,11 @@
 from onnxscript import opset17 as op
 from onnxscript import script
 
+from seqx.ops.signatures import CHUNK, PANEL
+
+# A script takes a list by its name, but not a list of names.
+_CHUNK, _PANEL, _ROUND_UP = [CHUNK], [PANEL], [PANEL - 1]
+
 
 @script()
 def _hadamard(block: int):
@@ -28,7 +33,7 @@ def _unpack(codes, bits: int):
     # The first four of these are the quads, but with three planes the fourth is `joined`.
     chosen = op.Constant(value_ints=[0, 1, 2, 3]) + op.Constant(value_ints=[0, 0, 0, 3]) * op.Mod(size / 2, 2)
     quads = op.Gather(op.Concat(low, high, joined, axis=1), chosen, axis=1)
-    return op.Reshape(quads, op.Concat(chunks * [16], [-1], axis=0))
+    return op.Reshape(quads, op.Concat(chunks * _CHUNK, [-1], axis=0))
 
 
 @script()
@@ -47,9 +52,8 @@ def _rotate(rows, block: int):
 def _part(y, leading, start, width):
     columns = op.Unsqueeze(width, [0])
     part = op.Slice(y, start, start + columns, [1])
-    return op.Reshape(part, op.Concat(leading, columns, axis=0), allowzero=1), start + op.Add(columns, [15]) / [16] * [
-        16
-    ]
+    following = start + op.Add(columns, _ROUND_UP) / _PANEL * _PANEL
+    return op.Reshape(part, op.Concat(leading, columns, axis=0), allowzero=1), following
 
 
 @script()
@@ -70,7 +74,7 @@ def quantized_linear(
     added: bool,
     epsilon: float,
 ):
-    padded = op.Shape(codes, start=1, end=2) * [16]
+    padded = op.Shape(codes, start=1, end=2) * _CHUNK
     weights = _levels(_unpack(codes, bits), bits)
     rows = op.Reshape(x, op.Concat([-1], op.Shape(gain), axis=0))
     if normalize:
@@ -90,7 +94,7 @@ def quantized_linear(
 
 @script()
 def quantized_embedding(ids, scales, gain, codes, bits: int, block: int, count: int):
-    padded = op.Shape(codes, start=1, end=2) * [16]
+    padded = op.Shape(codes, start=1, end=2) * _CHUNK
     table = op.Transpose(_unpack(codes, bits))
     chosen = op.Gather(op.Slice(table, [0], op.Unsqueeze(op.Constant(value_int=count), [0])), ids)
     rows = op.Reshape(_rotate(_levels(chosen, bits), block), op.Concat([-1], padded, axis=0))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 DOMAIN = "seqx"
 VERSION = 1
 PANEL = 16  # the columns of a weight matrix that are stored side by side
+CHUNK = 16  # the rows of a quantised panel that are packed together
 ONNX_GATES: dict[str, tuple[int, ...]] = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}  # each one's place in PyTorch's order
 
 
@@ -115,6 +116,10 @@ LINEAR_RECURRENCE = Signature(
 )
 
 
+def _panels(columns: str) -> str:
+    return f"({columns} + {PANEL - 1}) / {PANEL}"
+
+
 def _gated(name: str, definition: str, gates: int, states: tuple[str, ...]) -> Signature:
     depths = {"input_weight": "depth", "hidden_weight": "hidden", "bias": "2"}
     return Signature(
@@ -122,7 +127,7 @@ def _gated(name: str, definition: str, gates: int, states: tuple[str, ...]) -> S
         definition,
         inputs=(
             Tensor("x", "time, batch, depth"),
-            *(Tensor(key, f"(hidden + 15) / 16, {depth}, {gates}, 16") for key, depth in depths.items()),
+            *(Tensor(key, f"{_panels('hidden')}, {depth}, {gates}, {PANEL}") for key, depth in depths.items()),
             *(Tensor(f"past{state}", "batch, hidden") for state in states),
         ),
         outputs=(Tensor("y", "time, batch, hidden"), *(Tensor(f"present{state}", "batch, hidden") for state in states)),
@@ -131,8 +136,8 @@ def _gated(name: str, definition: str, gates: int, states: tuple[str, ...]) -> S
     )
 
 
-FUSED_LSTM = _gated("FusedLSTM", "gated:fused_lstm", 4, ("", "_cell"))
-FUSED_GRU = _gated("FusedGRU", "gated:fused_gru", 3, ("",))
+FUSED_LSTM = _gated("FusedLSTM", "gated:fused_lstm", len(ONNX_GATES["lstm"]), ("", "_cell"))
+FUSED_GRU = _gated("FusedGRU", "gated:fused_gru", len(ONNX_GATES["gru"]), ("",))
 
 CAUSAL_CONV = Signature(
     "CausalConv",
@@ -187,20 +192,20 @@ GEOMETRIC_WEIGHTS = Signature(
 
 
 def _codes(of: str = "") -> Tensor:
-    return Tensor(f"{of}codes", f"{of}panels, {of}chunks, {of}bits / 2, 16, 4", "uint8")
+    return Tensor(f"{of}codes", f"{of}panels, {of}chunks, {of}bits / 2, {PANEL}, 4", "uint8")
 
 
 def _codes_fit(of: str = "", depth: str = "depth") -> tuple[str, ...]:
     return (
         f"{of}bits == 4 || {of}bits == 6 || {of}bits == 8",
         f"{of}block == 16 || {of}block == 32 || {of}block == 64 || {of}block == 128",
-        f"{of}chunks <= 4096 && {of}chunks * 16 % {of}block == 0",  # deeper sums could overflow 32 bits
-        f"{depth} > 0 && {depth} <= {of}chunks * 16",
+        f"{of}chunks <= 4096 && {of}chunks * {CHUNK} % {of}block == 0",  # deeper sums could overflow 32 bits
+        f"{depth} > 0 && {depth} <= {of}chunks * {CHUNK}",
     )
 
 
 def _projection(of: str = "", depth: str = "depth") -> tuple[Tensor, ...]:
-    return Tensor(f"{of}gain", depth), _codes(of), Tensor(f"{of}scales", f"{of}panels * 16")
+    return Tensor(f"{of}gain", depth), _codes(of), Tensor(f"{of}scales", f"{of}panels * {PANEL}")
 
 
 QUANTIZED_LINEAR = Signature(
@@ -209,7 +214,7 @@ QUANTIZED_LINEAR = Signature(
     inputs=(
         Tensor("x", "*rows, depth"),
         *_projection(),
-        Tensor("bias", "biased ? panels * 16 : 1"),
+        Tensor("bias", f"biased ? panels * {PANEL} : 1"),
         Tensor("residual", "*rows, added ? first : depth"),
     ),
     outputs=(Tensor("y1", "*rows, first"), Tensor("y2", "*rows, second"), Tensor("y3", "*rows, third")),
@@ -218,7 +223,7 @@ QUANTIZED_LINEAR = Signature(
     requires=(
         *_codes_fit(),
         "first > 0 && second >= 0 && third >= 0 && (first | second | third) < 2147483647",
-        "(first + 15) / 16 + (second + 15) / 16 + (third + 15) / 16 == panels",
+        f"{_panels('first')} + {_panels('second')} + {_panels('third')} == panels",
     ),
 )
 
@@ -228,7 +233,7 @@ QUANTIZED_EMBEDDING = Signature(
     inputs=(Tensor("ids", "*rows", "int64"), Tensor("scales", "*rows"), Tensor("gain", "depth"), _codes()),
     outputs=(Tensor("y", "*rows, depth"),),
     integers=("bits", "block", "count"),
-    requires=(*_codes_fit(), "count >= 0 && count <= panels * 16"),
+    requires=(*_codes_fit(), f"count >= 0 && count <= panels * {PANEL}"),
 )
 
 _MAMBA_DEPTHS = {"in_": "depth", "x_": "channels", "dt_": "rank", "out_": "channels"}  # of each projection
@@ -260,10 +265,10 @@ QUANTIZED_MAMBA = Signature(
     requires=(
         *(condition for of, depth in _MAMBA_DEPTHS.items() for condition in _codes_fit(of, depth)),
         "taps > 0 && states > 0 && states < 2147483647",
-        "in_panels == (channels + 15) / 16 * 2",
-        "x_panels == (rank + 15) / 16 + (states + 15) / 16 * 2",
-        "dt_panels == (channels + 15) / 16",
-        "out_panels == (depth + 15) / 16",
+        f"in_panels == {_panels('channels')} * 2",
+        f"x_panels == {_panels('rank')} + {_panels('states')} * 2",
+        f"dt_panels == {_panels('channels')}",
+        f"out_panels == {_panels('depth')}",
     ),
 )
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-PANEL, CHUNK = 16, 16
+from seqx.ops.signatures import CHUNK, PANEL
+
 MAX_DEPTH = 65536
 
 _BLOCKS = (128, 64, 32, 16)

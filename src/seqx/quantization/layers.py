@@ -11,7 +11,8 @@ from itertools import islice
 import numpy as np
 import onnx_ir as ir
 
-from seqx.quantization.encoding import CHUNK, MAX_DEPTH, PANEL
+from seqx.ops.signatures import CHUNK, PANEL
+from seqx.quantization.encoding import MAX_DEPTH
 
 OUTPUTS = 3  # of a QuantizedLinear
 

@@ -10,9 +10,8 @@ from numba import types
 
 from seqx.kernels.cpu.target import ARCHITECTURE, INSTRUCTION_SET, LANES, call_llvm, inline
 from seqx.kernels.cpu.vector import FLOATS, I32, INTEGERS, broadcast, primitive
+from seqx.ops.signatures import CHUNK, PANEL
 
-PANEL = 16  # columns
-CHUNK = 16  # of depth
 QUADS = 4  # in a chunk
 PLANE_BYTES = 64
 VECTOR_BYTES = 4 * LANES

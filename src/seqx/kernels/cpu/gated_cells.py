@@ -7,8 +7,8 @@ from seqx.kernels.cpu.runs import copy
 from seqx.kernels.cpu.target import LANES, REGISTERS, inline
 from seqx.kernels.cpu.tiles import FLOAT_BYTES, Plan, pieces, split
 from seqx.kernels.cpu.vector import fma, load, local, splat, store
+from seqx.ops.signatures import PANEL
 
-PANEL = 16  # hidden units
 MOST_GATES = 4
 ROWS = REGISTERS // 8  # whose sums take half the registers
 SUMS = ROWS * MOST_GATES

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from seqx.kernels.cpu.codes import CHUNK, code_at
+from seqx.kernels.cpu.codes import code_at
 from seqx.kernels.cpu.rotation import rotate
 from seqx.kernels.cpu.target import LANES, inline
 from seqx.kernels.cpu.tiles import FLOAT_BYTES, Plan, pieces
 from seqx.kernels.cpu.vector import load, load_first, store_first
+from seqx.ops.signatures import CHUNK
 
 IDS_PER_TILE = 16
 

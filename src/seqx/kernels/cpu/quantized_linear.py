@@ -7,8 +7,6 @@ The sums are integers, so both ways give the same bits.
 import numpy as np
 
 from seqx.kernels.cpu.codes import (
-    CHUNK,
-    PANEL,
     PLANE_BYTES,
     QUADS,
     VECTOR_BYTES,
@@ -38,6 +36,7 @@ from seqx.kernels.cpu.vector import (
     store,
     store_first,
 )
+from seqx.ops.signatures import CHUNK, PANEL
 
 VECTORS = 4  # of columns in a strip
 STRIP = VECTORS * LANES // PANEL  # panels

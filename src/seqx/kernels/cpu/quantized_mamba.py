@@ -9,7 +9,7 @@ import numpy as np
 from seqx.kernels.cpu.arguments import arguments_of
 from seqx.kernels.cpu.causal_conv import plan as plan_conv
 from seqx.kernels.cpu.causal_conv import run as run_conv
-from seqx.kernels.cpu.codes import CHUNK, PANEL, PLANE_BYTES
+from seqx.kernels.cpu.codes import PLANE_BYTES
 from seqx.kernels.cpu.quantized_linear import FEW_ROWS, HEADER
 from seqx.kernels.cpu.quantized_linear import plan as plan_linear
 from seqx.kernels.cpu.quantized_linear import run as run_linear
@@ -17,7 +17,7 @@ from seqx.kernels.cpu.selective_scan import plan as plan_scan
 from seqx.kernels.cpu.selective_scan import run as run_scan
 from seqx.kernels.cpu.target import inline, routine
 from seqx.kernels.cpu.tiles import FLOAT_BYTES, LINE, Plan, pieces
-from seqx.ops.signatures import CAUSAL_CONV, QUANTIZED_LINEAR, SELECTIVE_SCAN
+from seqx.ops.signatures import CAUSAL_CONV, CHUNK, PANEL, QUANTIZED_LINEAR, SELECTIVE_SCAN
 
 Linear, Conv, Scan = map(arguments_of, (QUANTIZED_LINEAR, CAUSAL_CONV, SELECTIVE_SCAN))
 
