@@ -7,10 +7,10 @@ from itertools import combinations
 import numpy as np
 import torch
 
-from seqx.errors import InputError
 from seqx.parity.comparison import Difference
 from seqx.parity.original import Original
 from seqx.parity.report import Pair
+from seqx.parity.torch_device import require_in_torch
 from seqx.runtime.device import Device
 
 Outputs = Sequence[np.ndarray]
@@ -19,8 +19,7 @@ Comparison = Callable[[np.ndarray, np.ndarray, int], Difference]  # of two value
 
 def moved(original: Original, device: Device) -> Original:
     """The original on a device. If that is not where it is, a copy: the caller's model stays as it was."""
-    if device.is_gpu and device.index >= torch.cuda.device_count():
-        raise InputError(f"Cannot use {device}: PyTorch {torch.__version__} sees {torch.cuda.device_count()} GPUs.")
+    require_in_torch(device)
     other, model = copy.copy(original), original.model
     other.device = torch.device(str(device))
     if any(tensor.device != other.device for tensor in (*model.parameters(), *model.buffers())):

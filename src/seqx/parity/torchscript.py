@@ -8,6 +8,7 @@ import numpy as np
 
 from seqx.errors import InputError
 from seqx.parity.tf32 import torch_tf32
+from seqx.parity.torch_device import require_in_torch
 from seqx.runtime.device import Device
 from seqx.runtime.engine import Engine
 from seqx.runtime.files import PathLike
@@ -37,8 +38,7 @@ class _ScriptEngine:
             import torch
         except ImportError as error:
             raise InputError(f"{file.path} is a TorchScript file, which needs torch. Install it.") from error
-        if device.is_gpu and device.index >= torch.cuda.device_count():
-            raise InputError(f"Cannot use {device}: torch sees {torch.cuda.device_count()} GPUs.")
+        require_in_torch(device)
         self._torch, self._outputs = torch, len(file.manifest.outputs)
         self._device = str(device)
         self._precision = partial(torch_tf32, device.tf32) if device.is_gpu else nullcontext
