@@ -5,26 +5,39 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from seqx.errors import InputError, SeqxError
-from seqx.runtime.engine import reason
+from seqx.runtime.engine import Engine, reason
 from seqx.runtime.files import PathLike
 from seqx.runtime.forking import watch_forks
 from seqx.runtime.inputs import Chunk, along, read_chunk, require_batch, require_ids, require_length, select, step_test
-from seqx.runtime.manifest import BATCH, CAPACITY, Output, concrete
+from seqx.runtime.manifest import BATCH, CAPACITY, Manifest, Output, concrete
+from seqx.runtime.recycling import Recycler
 from seqx.runtime.slots import Slots
 from seqx.runtime.state import StreamState, initial_values, require_fit, row_index, with_capacity
-
-if TYPE_CHECKING:
-    from seqx.runtime.session import Session
 
 Result = Any  # one array for one output, else a tuple of them
 
 _FIRST_CAPACITY = 64
 _BAD_INDEX = re.compile("out of data bounds|Out of range value in index tensor")  # from Gather and GatherElements
+
+
+class Host(Protocol):
+    """What a stream needs of the session that made it."""
+
+    manifest: Manifest
+    fingerprint: str
+    recycler: Recycler
+
+    @property
+    def engine(self) -> Engine: ...
+
+    def piece_length(self, batch: int, length: int) -> int: ...
+
+    def resume(self, state: StreamState) -> "Stream": ...
 
 
 class _Store:
@@ -47,7 +60,7 @@ class Stream:
 
     _now: _Now
 
-    def __init__(self, session: "Session", batch: int) -> None:
+    def __init__(self, session: Host, batch: int) -> None:
         require_batch(session.manifest, batch)
         self.session, self.batch = session, int(batch)
         self._manifest = session.manifest
