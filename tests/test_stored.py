@@ -15,6 +15,7 @@ import pytest
 from exporting import assert_close
 
 import seqx
+from seqx.runtime.generation import GenerationSession
 
 FORMATS = sorted(Path(__file__).with_name("stored").iterdir())
 MODELS = sorted(path for folder in FORMATS for path in folder.iterdir() if path.suffix in (".onnx", ".pt"))
@@ -31,6 +32,12 @@ def test_saved_stream_goes_on(folder):
     with np.load(folder / "continuation.npz") as continuation:
         stream = seqx.Session(folder / "model.onnx").resume(folder / "stream.npz")
         assert_close(stream.feed(continuation["tokens"]), continuation["logits"])
+
+
+@pytest.mark.parametrize("name", ["model", "int4", "quantized_mamba"])
+def test_a_prompt_skips_a_head_that_the_manifest_does_not_record(name):
+    path, tokens = Path(__file__).with_name("stored") / "format1" / f"{name}.onnx", np.arange(5)[None]
+    assert_close(GenerationSession(path).run(tokens), seqx.Session(path).run(tokens)[:, -1:])
 
 
 def test_a_limit_that_only_the_manifest_holds_is_still_enforced():

@@ -9,18 +9,22 @@ import onnx
 import onnx_ir as ir
 
 from seqx.runtime.files import weights_beside
+from seqx.runtime.heads import find_heads
 from seqx.runtime.manifest import METADATA_KEY, Manifest
+from seqx.runtime.onnx_wire import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW
 from seqx.runtime.wire import header
 
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the parser
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
 _SMALL = 1024  # bytes; shape inference needs such tensors in the file itself
 
 _Weights = list[tuple[onnx.TensorProto, ir.TensorProtocol]]  # each tensor without its values, and with them
 
 
 def save_onnx(model: ir.Model, path: Path) -> None:
-    """Above 2 GB, the weights go to `NAME.data` beside the file. A manifest goes last, with a hash of all the rest."""
+    """Above 2 GB, the weights go to `NAME.data` beside the file.
+
+    A manifest goes last, with what holds for just this graph: its heads, and a hash of it and its weights.
+    """
     proto, weights = _without_weights(model)
     large = proto.ByteSize() + sum(tensor.nbytes + stub.ByteSize() + 16 for stub, tensor in weights) > _LARGEST_FILE
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
@@ -47,13 +51,15 @@ def save_onnx(model: ir.Model, path: Path) -> None:
             proto.ClearField("graph")
             framed = [(_prefix(stub, tensor.nbytes), tensor) for stub, tensor in weights]
             size = len(graph) + sum(len(prefix) + tensor.nbytes for prefix, tensor in framed)
-            file.write(proto.SerializeToString() + header(_GRAPH, size) + graph)
+            file.write(proto.SerializeToString() + header(MODEL_GRAPH, size) + graph)
             for prefix, tensor in framed:
                 file.write(prefix)
                 file.write(hashed(tensor))
-        if METADATA_KEY in metadata:
-            manifest = Manifest.from_json(metadata[METADATA_KEY])
-            metadata[METADATA_KEY] = replace(manifest, weights_hash=digest.hexdigest()).to_json()
+    if METADATA_KEY in metadata:
+        manifest = Manifest.from_json(metadata[METADATA_KEY])
+        manifest = replace(manifest, heads=find_heads(path, manifest), weights_hash=digest.hexdigest())
+        metadata[METADATA_KEY] = manifest.to_json()
+    with path.open("ab") as file:
         file.write(onnx.ModelProto(metadata_props=_entries(metadata)).SerializeToString())
 
 
@@ -74,8 +80,8 @@ def _without_weights(model: ir.Model) -> tuple[onnx.ModelProto, _Weights]:
 
 def _prefix(stub: onnx.TensorProto, size: int) -> bytes:
     """All of an initializer that comes before its `size` bytes of values."""
-    fields = stub.SerializeToString() + header(_RAW_DATA, size)
-    return header(_INITIALIZER, len(fields) + size) + fields
+    fields = stub.SerializeToString() + header(TENSOR_RAW, size)
+    return header(GRAPH_INITIALIZER, len(fields) + size) + fields
 
 
 def _entries(values: Mapping[str, object]) -> list[onnx.StringStringEntryProto]:

@@ -1,6 +1,9 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
+import onnx
+import onnx_ir
 import pytest
 import tokenizers
 import torch
@@ -12,8 +15,11 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from seqx import InputError, SeqxError, Session
 from seqx.cli import execute
+from seqx.onnx_file import save_onnx
 from seqx.runtime.generation import GenerationSession, generate, generate_ids
 from seqx.runtime.graph_edits import CAN_REFER_TO_FILES
+from seqx.runtime.manifest import Head
+from seqx.runtime.model_file import read_manifest
 from seqx.runtime.sampling import Sampler
 from seqx.runtime.text import Tokenizer, tokenizer_path, until
 
@@ -58,6 +64,32 @@ def test_head_runs_on_the_last_step_only(tmp_path, monkeypatch):
         for _ in range(5):
             tokens.append(int(model(torch.tensor([tokens]))[0, -1].argmax()))
     assert list(generate_ids(session, ids[0], max_tokens=5)) == tokens[-5:]
+
+
+def resaved(path, **changes):
+    """Saved as an export is, and then with these changes to the manifest alone."""
+    save_onnx(onnx_ir.load(path), path)
+    model = onnx.load(path)
+    onnx.helper.set_model_props(model, {"seqx": replace(read_manifest(path), **changes).to_json()})
+    onnx.save(model, path)
+    return path
+
+
+def test_saving_records_the_head_of_the_graph_that_is_saved(tmp_path):
+    path = toy_pair.write(tmp_path / "m.onnx", toy_pair.Model(), heads=(Head("logits", "of", "another graph"),))
+    assert read_manifest(resaved(path)).heads == (Head("logits", "x2", "logits"),)
+
+
+@pytest.mark.skipif(not CAN_REFER_TO_FILES, reason="needs ONNX Runtime 1.21")
+@pytest.mark.parametrize(
+    ("changes", "steps"), [({}, 1), ({"heads": ()}, 7), ({"heads": (Head("logits", "renamed", "logits"),)}, 7)]
+)
+def test_a_recorded_head_is_used_with_no_search(tmp_path, monkeypatch, changes, steps):
+    model, ids = toy_pair.Model(), toy.tokens(2, 7)
+    path = resaved(toy_pair.write(tmp_path / "m.onnx", model), **changes)
+    monkeypatch.delattr("seqx.runtime.generation.find_heads")
+    with torch.no_grad():
+        toy.assert_close(GenerationSession(path).run(ids), model(torch.tensor(ids)).numpy()[:, -steps:])
 
 
 def test_text_is_the_decoded_ids_and_skips_the_padded_vocabulary(session):

@@ -10,6 +10,7 @@ from seqx.errors import InputError
 from seqx.runtime.engine import Engine, OnnxEngine
 from seqx.runtime.files import PathLike
 from seqx.runtime.graph_edits import CAN_REFER_TO_FILES, with_last_step_head
+from seqx.runtime.heads import find_heads
 from seqx.runtime.inputs import read_chunk, require_ids, require_length
 from seqx.runtime.manifest import BATCH, TIME, Manifest, concrete
 from seqx.runtime.model_file import ModelFile
@@ -32,7 +33,9 @@ class GenerationSession(Session):
         usable = self.streamable and not manifest.step_batch and not file.torchscript and TIME in logits.shape
         if usable and CAN_REFER_TO_FILES:
             axis = logits.shape.index(TIME)
-            if graph := with_last_step_head(file.path, logits.name, axis - len(logits.shape)):
+            heads = find_heads(file.path, manifest) if manifest.heads is None else manifest.heads
+            head = next((head for head in heads if head.output == logits.name), None)
+            if head and (graph := with_last_step_head(file.path, head, axis - len(logits.shape))):
                 last = replace(logits, shape=tuple(1 if size == TIME else size for size in logits.shape), last_of=axis)
                 outputs = (*manifest.outputs[:index], last, *manifest.outputs[index + 1 :])
                 self.manifest = replace(manifest, outputs=outputs)

@@ -80,6 +80,15 @@ class Tap:
 
 
 @dataclass(frozen=True)
+class Head:
+    """The last nodes before some logits, which treat each step alone and feed nothing else."""
+
+    output: str
+    input: str  # the value in the graph that it reads, as other nodes may too
+    first: str  # the value that its first node gives
+
+
+@dataclass(frozen=True)
 class Manifest:
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
@@ -101,6 +110,7 @@ class Manifest:
     cases: tuple[dict[str, Any], ...] = ()  # recorded parity cases
     tolerance: float | None = None  # set where the export was given one; it replaces the check's default
     quantization: dict[str, Any] | None = None  # at least mode, metric ("kl" or "relative") and budget
+    heads: tuple[Head, ...] | None = None  # None where they were not recorded
     weights_hash: str = ""  # SHA-256 of the graph and all its weights, which ties a saved stream to them
     format_version: int = FORMAT_VERSION
 

@@ -11,12 +11,8 @@ from seqx.errors import InputError
 from seqx.runtime import wire
 from seqx.runtime.files import PathLike, model_bytes
 from seqx.runtime.manifest import METADATA_KEY, Manifest
+from seqx.runtime.onnx_wire import ENTRY_KEY, ENTRY_VALUE, FUSED_DOMAIN, MODEL_GRAPH, MODEL_METADATA, MODEL_OPSET
 
-# Field numbers of onnx.proto.
-_MODEL_GRAPH, _MODEL_OPSET, _MODEL_METADATA = 7, 8, 14
-_KEY, _VALUE = 1, 2
-
-_FUSED_DOMAIN = b"seqx"
 _SAMPLES, _SAMPLE_BYTES = 128, 1 << 16
 
 
@@ -62,17 +58,17 @@ def _onnx_header(file: BinaryIO, path: Path) -> tuple[bytes, bool]:
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
             top = list(wire.fields(data))
-            if not any(field.number == _MODEL_GRAPH for field in top):
+            if not any(field.number == MODEL_GRAPH for field in top):
                 raise ValueError("no graph")
             keyed = {
-                (field.number, *wire.values(data, field, _KEY)): field
+                (field.number, *wire.values(data, field, ENTRY_KEY)): field
                 for field in top
-                if field.number in (_MODEL_OPSET, _MODEL_METADATA)
+                if field.number in (MODEL_OPSET, MODEL_METADATA)
             }
-            entry = keyed.get((_MODEL_METADATA, METADATA_KEY.encode()))
+            entry = keyed.get((MODEL_METADATA, METADATA_KEY.encode()))
             if entry is None:
                 raise InputError(f"{path} has no seqx manifest: it was not written by `seqx export`, or is cut short.")
-            return b"".join(wire.values(data, entry, _VALUE)), (_MODEL_OPSET, _FUSED_DOMAIN) in keyed
+            return b"".join(wire.values(data, entry, ENTRY_VALUE)), (MODEL_OPSET, FUSED_DOMAIN) in keyed
         except ValueError as error:
             # Every ONNX writer begins with the IR version, which is field 1.
             if isinstance(error, wire.CutShort) and data[0] == 8:
