@@ -237,3 +237,9 @@ def test_check_compares_an_example_that_it_is_given(cli, mamba, tmp_path):
     np.save(tmp_path / "ids.npy", np.arange(46).reshape(2, 23) % 10)
     report = cli("check", mamba.file, mamba.weights, "--quick", "--json", "--example", tmp_path / "ids.npy").out
     assert (2, 23) in {(row["batch"], row["length"]) for row in json.loads(report)["rows"]}
+
+
+def test_debug_shows_the_graph_after_each_pass(cli, mamba, tmp_path):
+    shown = cli("export", mamba.weights, "-o", tmp_path / "m.onnx", "--debug").err
+    assert shown.index("After lift_loops") < shown.index("= scan count=time") < shown.index("= SelectiveScan")
+    assert "After" not in cli("export", mamba.weights, "-o", tmp_path / "m.onnx").err

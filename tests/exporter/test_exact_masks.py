@@ -4,21 +4,21 @@ import random
 
 import torch
 
-from seqx.exporter.ir import build
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import BATCH, TIME
+from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import workspace
-from seqx.exporter.ir.torch_source import evaluate
 from seqx.exporter.passes.exact_masks import MaskReader
 
 
 def random_mask(draw, query, key, depth):
     if depth and draw.random() < 0.7:
         parts = [random_mask(draw, query, key, depth - 1) for _ in range(2)]
-        return build.apply(draw.choice(["logical_and", "logical_or", "logical_xor"]), *parts)
-    left = build.apply("add", query, draw.choice([0, 0, 0, 1, -1, -40]))
+        return draw.choice([ops.LogicalAnd, ops.LogicalOr, ops.LogicalXor]).of(*parts)
+    left = ops.Add.of(query, draw.choice([0, 0, 0, 1, -1, -40]))
     if depth:
-        left = build.apply("where", random_mask(draw, query, key, 0), left, draw.choice([key, 0, 30]))
-    return build.apply(draw.choice(["lt", "le", "eq"]), *draw.sample([left, key], 2))
+        left = ops.Where.of(random_mask(draw, query, key, 0), left, draw.choice([key, 0, 30]))
+    return draw.choice([ops.Lt, ops.Le, ops.Eq]).of(*draw.sample([left, key], 2))
 
 
 def test_masks_are_proved_equal_just_when_they_are():
@@ -27,8 +27,8 @@ def test_masks_are_proved_equal_just_when_they_are():
         query, key = build.view(build.iota(TIME), [None, 0, None]), build.view(build.iota(TIME), [None, None, 0])
         reader = MaskReader((BATCH, TIME, TIME))
         for _ in range(80):
-            causal = build.apply("le", query, key)
-            mask = build.apply(draw.choice(["logical_or", "logical_and"]), causal, random_mask(draw, query, key, 2))
+            causal = ops.Le.of(query, key)
+            mask = draw.choice([ops.LogicalOr, ops.LogicalAnd]).of(causal, random_mask(draw, query, key, 2))
             same = torch.equal(*(evaluate(node, {TIME: 200}) for node in (mask, causal)))
             assert reader.are_equal(mask, causal) == same
             equal += same

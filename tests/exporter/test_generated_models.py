@@ -6,7 +6,7 @@ from generator.comparing import difference
 from generator.writing import write
 
 from seqx.exporter import pipeline
-from seqx.exporter.ir import build
+from seqx.exporter.ir import ops
 
 SEEDS = range(50)
 
@@ -23,7 +23,7 @@ def test_a_fault_that_the_export_does_not_see_is_found(monkeypatch):
     assert judging.judge(seed).outcome == judging.RIGHT
 
     def capped(node):
-        return build.apply("minimum", node, 100) if node.op == "input" else None
+        return ops.Minimum.of(node, 100) if node.is_(ops.Input) else None
 
     optimize, check = pipeline.optimize, pipeline.check
     monkeypatch.setattr(pipeline, "optimize", lambda graph, kernels: optimize(graph.rewrite(capped), kernels))

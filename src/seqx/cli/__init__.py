@@ -6,7 +6,8 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -40,7 +41,7 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback(context_settings={"help_option_names": ["-h", "--help"]})
 def _overview(
-    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' own logs.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks, logs, and each pass's graph.")] = False,
     version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
 ) -> None:
     """Export PyTorch sequence models to fast, stateful, verified ONNX.
@@ -53,7 +54,8 @@ def execute(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit status."""
     try:
         # --debug counts wherever it stands, so that it can be added to the end of a failed command.
-        app([word for word in arguments if word != "--debug"], prog_name="seqx")
+        with _own_logs_shown() if "--debug" in arguments else nullcontext():
+            app([word for word in arguments if word != "--debug"], prog_name="seqx")
     except SystemExit as stop:
         return int(stop.code or 0)
     except Exception as error:
@@ -62,6 +64,18 @@ def execute(arguments: Sequence[str]) -> int:
         complain(f"Error: {_explain(error)}")
         return 1 if isinstance(error, CheckError) else 2
     return 0
+
+
+@contextmanager
+def _own_logs_shown() -> Iterator[None]:
+    log, handler = logging.getLogger("seqx"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
 
 
 def _explain(error: Exception) -> str:

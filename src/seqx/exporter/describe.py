@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from seqx.exporter.example import Example, dtype_name
-from seqx.exporter.ir import build, recurrent
-from seqx.exporter.ir.dims import CAPACITY, TIME, Dim, bind, is_static, mentions, spell, tidy
+from seqx.exporter.ir import ops
+from seqx.exporter.ir.dims import CAPACITY, TIME, bind, is_static, mentions, spell
 from seqx.exporter.ir.node import Node, Origin, walk
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.keep_last_step import time_axis
@@ -16,12 +16,12 @@ from seqx.exporter.passes.reject_negative_ids import wraps
 from seqx.parity.probes import describe
 from seqx.runtime.manifest import Input, Output, Route, State
 
-_PASSES_ALL_IDS = ("view", "reshape", "flip", "expand", "concat")
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
 def inputs_of(graph: Graph, example: Example, synthetic: bool) -> tuple[Input, ...]:
-    lookups = [node for node in graph.nodes() if node.op == "gather" and is_static(_rows(node))]
+    sizes = {node: node.args[0].shape[op.axis] for node in graph.nodes() if (op := node.as_(ops.Gather))}
+    lookups = {node: rows for node, rows in sizes.items() if is_static(rows)}
     specs = [_with_ids(spec, node, lookups) for spec, node in zip(example.inputs, graph.inputs, strict=True)]
     return tuple(
         replace(spec, sampler=describe(value.cpu().numpy(), spec, synthetic))
@@ -29,25 +29,25 @@ def inputs_of(graph: Graph, example: Example, synthetic: bool) -> tuple[Input, .
     )
 
 
-def _with_ids(spec: Input, source: Node, lookups: list[Node]) -> Input:
+def _with_ids(spec: Input, source: Node, lookups: Mapping[Node, int]) -> Input:
     """Only a table that gets every element as it is can rule a value out."""
 
     def reached(passes: Callable[[Node], bool]) -> list[Node]:
         return [node for node in lookups if source in walk([node.args[1]], stop=lambda part: not passes(part))]
 
-    tables = reached(lambda part: part.op in (*_PASSES_ALL_IDS, "narrow", "cast"))
+    tables = reached(lambda part: part.is_(ops.Layout, ops.Cast))
     if source.dtype.is_floating_point or not tables:
         return spec
-    spec = replace(spec, vocabulary=min(map(_rows, tables)))
+    spec = replace(spec, vocabulary=min(lookups[table] for table in tables))
     types = torch.iinfo(torch.uint8 if source.dtype is torch.bool else source.dtype)
     least, greatest = types.min, types.max
-    for table in reached(lambda part: part.op in _PASSES_ALL_IDS or (part.op == "cast" and part.dtype in _INDEX_TYPES)):
-        least, greatest = max(least, -_rows(table) if wraps(table) else 0), min(greatest, _rows(table) - 1)
+    for table in reached(_keeps_every_id):
+        least, greatest = max(least, -lookups[table] if wraps(table) else 0), min(greatest, lookups[table] - 1)
     return spec if (least, greatest) == spec.bounds else replace(spec, id_range=(least, greatest))
 
 
-def _rows(lookup: Node) -> Dim:
-    return lookup.args[0].shape[lookup.attrs[0]]
+def _keeps_every_id(node: Node) -> bool:
+    return node.dtype in _INDEX_TYPES if node.is_(ops.Cast) else node.is_(ops.Layout) and not node.is_(ops.Narrow)
 
 
 def outputs_of(
@@ -64,12 +64,12 @@ def outputs_of(
 
 
 def _ends_in_projection(node: Node) -> bool:
-    while node.op in build.BINARY | {"view", "reshape", "cast", "narrow", "log_softmax", "tanh"}:
+    while node.is_(ops.Binary, ops.View, ops.Reshape, ops.Narrow, ops.Cast, ops.LogSoftmax, ops.Tanh):
         varying = [arg for arg in node.args if not arg.is_constant]
         if len(varying) != 1:
             return False
         node = varying[0]
-    return node.op == "matmul"
+    return node.is_(ops.Matmul)
 
 
 def states_of(graph: Graph, capacity: int | None) -> tuple[State, ...]:
@@ -84,13 +84,7 @@ def states_of(graph: Graph, capacity: int | None) -> tuple[State, ...]:
 
 def context_of(graph: Graph) -> int | None:
     """The longest reach of a convolution or shift, in steps."""
-    reaches = []
-    for node in graph.nodes():
-        if recurrent.is_fused(node, "CausalConv"):
-            reaches.append(node.args[1].shape[0])
-        elif node.op == "concat" and is_static(history := tidy(node.shape[node.attrs[0]] - TIME)):
-            reaches.append(max(history, 1) + 1)
-    return max(reaches, default=None)
+    return max(filter(None, (node.op.reach(node) for node in graph.nodes())), default=None)
 
 
 def fusions_of(graph: Graph) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -98,12 +92,12 @@ def fusions_of(graph: Graph) -> tuple[tuple[str, ...], tuple[str, ...]]:
     fused, unfused = [], []
     for node in graph.nodes():
         module = node.origin.module or "model"
-        if node.op == "fused":
-            fused.append(f"{module}: {node.attrs[0]}")
-        elif node.op == "rnn" and (kernel := recurrent.rnn_kernel(node)):
-            fused.append(f"{module}: {kernel}")
-        elif node.op == "scan":
-            unfused.append(f"{module}: the loop at {node.origin.line} stays a Scan: {node.attrs[0].why_unfused}")
+        if op := node.as_(ops.Fused):
+            fused.append(f"{module}: {op.signature.name}")
+        elif (network := node.as_(ops.Network)) and (kernel := network.kernel(node)):
+            fused.append(f"{module}: {kernel.name}")
+        elif scan := node.as_(ops.Scan):
+            unfused.append(f"{module}: the loop at {node.origin.line} stays a Scan: {scan.body.why_unfused}")
     return tuple(fused), tuple(unfused)
 
 
@@ -111,8 +105,8 @@ def unrolled_loops(graph: Graph) -> tuple[str, ...]:
     """A note for each line that picks several fixed steps, as `for t in range(self.steps)` does."""
     picked: dict[Origin, set[int]] = defaultdict(set)
     for node in graph.nodes():
-        if node.op == "narrow" and is_static(*node.attrs) and mentions(node.args[0].shape[node.attrs[0]], TIME):
-            picked[node.origin].add(node.attrs[1])
+        if (cut := node.as_(ops.Narrow)) and cut.is_fixed and mentions(node.args[0].shape[cut.axis], TIME):
+            picked[node.origin].add(cut.start)
     return tuple(
         f"{origin} reads {len(steps)} fixed steps, so its loop is unrolled. Loop over the input's length to get a scan."
         for origin, steps in picked.items()

@@ -1,6 +1,6 @@
 """The order of the passes between capture and state."""
 
-from seqx.exporter.ir.node import Body
+from seqx.exporter.ir.ops import Body
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.absorb_epilogues import absorb_epilogues
 from seqx.exporter.passes.fuse_attention import fuse_attention, fuse_weights
@@ -12,20 +12,21 @@ from seqx.exporter.passes.hoist import hoist, wide_recurrences
 from seqx.exporter.passes.settle_layout import settle_layout
 from seqx.exporter.passes.split_projections import split_projections
 from seqx.exporter.passes.trim_padding import trim_padding
+from seqx.exporter.stages import run, run_all
 
 
 def optimize(graph: Graph, kernels: bool) -> Graph:
     """Without `kernels`, the only fused ops are those that TorchScript has a version of: attention and recurrences."""
-    graph = fuse_log_scan(fuse_attention(trim_padding(graph)))
+    graph = run_all(graph, trim_padding, fuse_attention, fuse_log_scan)
     if kernels:
-        graph = fuse_conv(fuse_weights(graph))
+        graph = run_all(graph, fuse_weights, fuse_conv)
 
     def open_loops(stay_whole: set[Body]) -> Graph:
-        opened = settle_layout(hoist(graph, stay_whole))
-        return fuse_selective_scans(opened) if kernels else opened
+        opened = run(settle_layout, run(hoist, graph, stay_whole))
+        return run(fuse_selective_scans, opened) if kernels else opened
 
     opened = open_loops(set())
     if unfused := wide_recurrences(opened):
         opened = open_loops(unfused)
-    graph = settle_layout(fuse_linear_recurrences(opened))
-    return split_projections(fuse_norm(absorb_epilogues(graph))) if kernels else graph
+    graph = run_all(opened, fuse_linear_recurrences, settle_layout)
+    return run_all(graph, absorb_epilogues, fuse_norm, split_projections) if kernels else graph

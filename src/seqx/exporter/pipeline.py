@@ -17,13 +17,14 @@ from seqx.exporter.emit.onnx_model import OPSETS, OnnxOptions, to_onnx
 from seqx.exporter.emit.torchscript import save_torchscript
 from seqx.exporter.example import Example, TimeAxis
 from seqx.exporter.ir.dims import BATCH, CAPACITY, TIME
+from seqx.exporter.ir.flow import NotStreamable
 from seqx.exporter.ir.node import workspace
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.optimize import optimize
 from seqx.exporter.passes.keep_last_step import keep_last_step
 from seqx.exporter.passes.reject_negative_ids import reject_negative_ids
 from seqx.exporter.short_sequences import length_with_another_answer
-from seqx.exporter.streaming.follow_time import NotStreamable
+from seqx.exporter.stages import run
 from seqx.exporter.streaming.make_stateful import make_stateful
 from seqx.idioms import stand_ins
 from seqx.onnx_file import save_onnx
@@ -107,7 +108,7 @@ def export(
             manifest = replace(manifest, step_batch=batch if step else None, tolerance=tolerance)
             require_batch(manifest, manifest.step_batch or 1)
             manifest = _with_end_tokens(manifest, end_tokens)
-            graph = keep_last_step(graph) if last_only else graph
+            graph = run(keep_last_step, graph) if last_only else graph
             whole_only = "it was exported as stateless" if stateless else captured.one_step_differs and _SHORT.format(1)
             stateful, manifest = _with_state(graph, manifest, whole_only)
             announce("Recording parity cases")
@@ -197,7 +198,7 @@ def _with_state(graph: Graph, manifest: Manifest, whole_only: str | Literal[Fals
     if whole_only:
         return graph, _without_state(manifest, whole_only)
     try:
-        graph = make_stateful(graph, count_steps=manifest.max_length is not None)
+        graph = run(make_stateful, graph, manifest.max_length is not None)
     except NotStreamable as reason:
         return graph, _without_state(manifest, str(reason))
     step = manifest.step_batch is not None
@@ -216,7 +217,7 @@ def _write(
     model: torch.nn.Module, graph: Graph, manifest: Manifest, options: OnnxOptions | None, path: Path
 ) -> Manifest:
     """With no options, the file is TorchScript. Returns the manifest as it was written."""
-    graph = reject_negative_ids(graph)
+    graph = run(reject_negative_ids, graph)
     if options is None:
         save_torchscript(graph, manifest, path)
     else:

@@ -2,19 +2,25 @@
 
 from seqx.exporter.capture.loop import Carried, Collected, Loop, merge_steps, role
 from seqx.exporter.capture.tensors import Refusal
-from seqx.exporter.ir import build
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.node import Node
 from seqx.exporter.passes.index_steps import at_first_step
 
 _UNEVEN = "grows a tensor unevenly in a loop. Append to a list, and stack it afterwards"
 
 
+def _axis(value: Node) -> int:
+    joined = value.as_(ops.Concat)
+    assert joined, "only a concatenation grows"
+    return joined.axis
+
+
 def _piece(value: Node) -> Node:
-    return build.concat(value.args[1:], value.attrs[0])
+    return build.concat(value.args[1:], _axis(value))
 
 
 def _extends(value: Node) -> Carried | None:
-    key = role(value.args[0]) if value.op == "concat" else None
+    key = role(value.args[0]) if value.is_(ops.Concat) else None
     return key if isinstance(key, Carried) and key.age == 1 else None
 
 
@@ -36,14 +42,14 @@ def repeats(loop: Loop) -> bool:
 
 def fully_grown(loop: Loop, place: int) -> Node:
     """The tensor after every step. From here on, the loop's record holds its pieces instead."""
-    axis, places = loop.steps[-1][place].attrs[0], [place]
+    axis, places = _axis(loop.steps[-1][place]), [place]
     for values in loop.steps[:0:-1]:
         if not (key := _extends(values[places[0]])):
             raise Refusal(_UNEVEN)
         piece = values[places[0]] = _piece(values[places[0]])
         places.insert(0, key.ordinal)
     first, head = loop.steps[0][places[0]], []
-    if first.shape != piece.shape and first.op == "concat":
+    if first.shape != piece.shape and first.is_(ops.Concat):
         head, loop.steps[0][places[0]] = [at_first_step(first.args[0], loop)], _piece(first)
     if loop.steps[0][places[0]].shape != piece.shape:
         raise Refusal(_UNEVEN)

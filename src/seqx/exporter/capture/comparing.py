@@ -14,9 +14,10 @@ from seqx.exporter.capture.decisions import Coverage
 from seqx.exporter.capture.ledger import Call, Entry, Gap, Ledger
 from seqx.exporter.capture.location import is_deliberate
 from seqx.exporter.capture.recorder import Recorder, Trace
+from seqx.exporter.ir import ops
 from seqx.exporter.ir.dims import BATCH, TIME
 from seqx.exporter.ir.interpret import Interpreter
-from seqx.exporter.ir.node import Node, dependents, walk
+from seqx.exporter.ir.node import Node, dependents, walk_deep
 from seqx.parity.probes import draw
 from seqx.runtime.manifest import Manifest
 
@@ -219,7 +220,7 @@ class Comparer:
 
         def observe(node: Node, args: Sequence[Any]) -> None:
             if (key := (node.origin.line, node.origin.within)) in watched and not node.is_constant:
-                run.coverage.note(key, node.op, args, {}, node in self._on_input, node)
+                run.coverage.note(key, node.op.name, args, {}, node in self._on_input, node)
 
         try:
             outputs = self._interpret(run, observe=observe)
@@ -274,6 +275,5 @@ def _error(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 def _reading_inputs(roots: Sequence[Node]) -> set[Node]:
     """In a loop's body, every variable counts as an input."""
-    nodes = walk(roots)
-    bodies = [_reading_inputs(node.attrs[0].results) for node in nodes if node.op == "scan"]
-    return dependents(nodes, [node for node in nodes if node.op in ("input", "variable")]).union(*bodies)
+    nodes = list(walk_deep(roots))
+    return dependents(nodes, [node for node in nodes if node.is_(ops.Supplied)])

@@ -4,30 +4,30 @@ import inspect
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.capture.tracer import Tracer
-from seqx.exporter.ir import build, recurrent
-from seqx.exporter.ir.axes import stack
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import BATCH
+from seqx.exporter.ir.stacking import stack
 from seqx.models import geometric
+from seqx.ops.signatures import GEOMETRIC_ATTENTION
 
 _ATTEND = geometric.attend
 
 
 def _weigh(tracer: Tracer, logits: Tensor, order: int, normalize: bool) -> Tensor:
     with tracer.building("geometric weighting"):
-        return tracer.wrap(recurrent.geometric_weights(tracer.read(logits), order, bool(normalize)))
+        return tracer.wrap(ops.GeometricWeights(order, bool(normalize))(tracer.read(logits)))
 
 
 def _attend(tracer: Tracer, *args: Any, **kwargs: Any) -> Tensor:
     named = inspect.signature(_ATTEND).bind(*args, **kwargs).arguments
-    tensors = [named.pop(name) for name in ("q", "k", "v", "start", "offset", "bias")]
-    attributes = {name: float(value) if name == "scale" else int(bool(value)) for name, value in named.items()}
     with tracer.building("geometric attention"):
-        nodes = [tracer.read(tensor) for tensor in tensors]
-        return tracer.wrap(recurrent.fused(nodes, "GeometricAttention", attributes | {"order": named["order"]}))
+        given = {name: tracer.read(value) if torch.is_tensor(value) else value for name, value in named.items()}
+        return tracer.wrap(ops.Fused.of(GEOMETRIC_ATTENTION, **given))
 
 
 def _row_by_row(tracer: Tracer, name: str, function: FunctionType, *args: Any, **kwargs: Any) -> Tensor:

@@ -12,7 +12,7 @@ from seqx.exporter.capture.step_lists import Watched
 from seqx.exporter.capture.steps import LoopRunner, Step, Steps
 from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import KEEPS_STATE, READS_A_VALUE
-from seqx.exporter.ir import recurrent
+from seqx.exporter.ir import ops
 from seqx.exporter.ir.node import Node
 
 _MEASURES = frozenset({"get_shape", "size", "numel", "len", "getitem", "narrow", "split", "unfold", "tril", "triu"})
@@ -58,7 +58,7 @@ class Interceptor(TorchFunctionMode):
         axis, place = axis % x.dim(), (step.sign, step.offset)
 
         def recipe(source: Node) -> Node:
-            return recurrent.take(source, step.loop.index, axis, *place)
+            return ops.Take(axis, *place)(source, step.loop.index)
 
         with self.tracer.building("indexing by the step"):
             twin = self.tracer.real(x)

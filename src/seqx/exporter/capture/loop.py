@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import torch
 
 from seqx.exporter.capture.tensors import Cell, Refusal, Traced
-from seqx.exporter.ir import build
-from seqx.exporter.ir.axes import stack
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import Dim, tidy, with_size
-from seqx.exporter.ir.node import Node, Origin, make, walk
+from seqx.exporter.ir.node import Node, Origin, walk
+from seqx.exporter.ir.stacking import stack
 from seqx.exporter.ir.unify import Unifier
 
 LONGEST_QUEUE = 32
@@ -46,7 +46,7 @@ class Collected:
 
 
 def role(node: Node) -> object:
-    return node.attrs[0] if node.op == "variable" else None
+    return node.op.key if isinstance(node.op, ops.Variable) else None
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class Loop:
         return self, len(self.steps)
 
     def capture(self, node: Node) -> Node:
-        return make("captured", (node,), (), node.shape, node.dtype)
+        return ops.Captured()(node)
 
     def value_of(self, cell: Cell, step: int) -> Node:
         age = len(self.steps) - step
@@ -143,7 +143,7 @@ def _collect(value: Node, keys: list[Left]) -> Node:
         raise Refusal("joins steps of a loop out of order. Stack them in order, then index the result")
     key = Collected(loop, (*[None] * skipped, *(key.ordinal for key in keys)))
     sequence = build.variable((tidy(loop.count - skipped), *value.shape), value.dtype, key)
-    return build.along("flip", sequence, 0) if backward else sequence
+    return ops.Flip(0)(sequence) if backward else sequence
 
 
 def merge_steps(sequence: Node, axis: int) -> Node:

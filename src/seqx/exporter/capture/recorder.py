@@ -17,6 +17,7 @@ from seqx import calling
 from seqx.calling.namespaces import Namespace, assigned, code_used, model_namespaces, swapped, with_builtins
 from seqx.calling.preserving import Attributes
 from seqx.errors import ExportError, InputError, SeqxError
+from seqx.exporter import stages
 from seqx.exporter.capture import meanings
 from seqx.exporter.capture.interceptor import Interceptor
 from seqx.exporter.capture.ledger import Ledger, whole_operations
@@ -105,7 +106,9 @@ class Recorder:
         with _collector_paused():
             tracer = Tracer(Sizes(example.batch, example.length, way.digits), way.guesses)
             graph, routes = self._record(replace(example, length=1) if TIME in way.ones else example, way, tracer)
-        return Trace(way, graph if way.guesses else lift_loops(graph, tracer.loops, tracer.sizes), routes, tracer)
+        return Trace(
+            way, graph if way.guesses else stages.run(lift_loops, graph, tracer.loops, tracer.sizes), routes, tracer
+        )
 
     def _record(self, example: Example, way: Way, tracer: Tracer) -> tuple[Graph, dict[str, Route]]:
         twins, ones = list(example.tensors(1 if BATCH in way.ones else example.batch)), dict.fromkeys(way.ones, 1)

@@ -17,7 +17,7 @@ from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.step_lists import Missing, StepLists, Watched
 from seqx.exporter.capture.tensors import Cell, Traced
 from seqx.exporter.capture.tracer import Tracer
-from seqx.exporter.ir import build
+from seqx.exporter.ir import ops
 from seqx.exporter.ir.dims import TIME, Dim, is_static, mentions, tidy
 
 _MOST_STEPS = LONGEST_QUEUE + 3
@@ -46,7 +46,7 @@ class Step:
     def tensor(self) -> torch.Tensor:
         offset = self.offset
         with self.tracer.building("step index"):
-            node = build.apply("add", build.apply("mul", self.loop.index, self.sign), offset)
+            node = ops.Add.of(ops.Mul.of(self.loop.index, self.sign), offset)
             return self.tracer.ledger.step_index(self.tracer.wrap(node, torch.tensor(max(self.position(), 0))))
 
     def __repr__(self) -> str:

@@ -9,8 +9,7 @@ import torch
 
 from seqx.calling.namespaces import is_model_code
 from seqx.errors import ExportError
-from seqx.exporter.ir import build, recurrent
-from seqx.exporter.ir.dims import Dim, is_static
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.rewrite import rebuild
 
@@ -69,40 +68,21 @@ class Traced(torch.Tensor):
         return f"Traced({list(self.shape)})"
 
 
-def _is_writable(part: Node) -> bool:
-    return part.attrs[3] == 1 or is_static(part.args[0].shape[part.attrs[0]])
-
-
-def _overwrite(x: Node, value: Node, axis: int, start: Dim, stop: Dim, stride: int) -> Node:
-    if stride == 1:
-        return build.overwrite(x, value, axis, start)
-    sources = torch.arange(x.shape[axis])
-    sources[start:stop:stride] = torch.arange(value.shape[axis]) + x.shape[axis]
-    return build.gather(build.concat([x, value], axis), build.constant(sources), axis)
-
-
 def write_through(base: Node, recipe: Recipe, value: Node) -> Node:
     """The base after `value` is stored in the view that the recipe takes of it."""
     hole = build.like(base)
-    part = recipe(hole)
-    chain = []
-    while part is not hole:
-        if part.op not in ("view", "reshape", "narrow", "take") or (part.op == "narrow" and not _is_writable(part)):
-            if 0 in part.shape:
-                return base
-            raise Refusal("writes into an expanded view, or into every n-th step. Use torch.stack or torch.where")
-        chain.append(part)
+    part, chain = recipe(hole), []
+    while alias := part.as_(ops.Alias):
+        chain.append((alias, part))
         part = part.args[0]
+    if any(0 in node.shape for node in (part, *(node for _, node in chain))):
+        return base
     sources = [base]
-    for step in reversed(chain[1:]):
-        sources.append(rebuild(step, [sources[-1], *step.args[1:]]))
-    for step, source in zip(chain, reversed(sources), strict=False):
-        if step.op == "view":
-            value = build.undo_view(value, step.attrs[0], source.rank)
-        elif step.op == "reshape":
-            value = build.reshape(value, source.shape)
-        elif step.op == "narrow":
-            value = _overwrite(source, value, *step.attrs)
-        else:
-            value = recurrent.put(source, value, step.args[1], *step.attrs)
-    return value
+    for _, node in reversed(chain[1:]):
+        sources.append(rebuild(node, [sources[-1], *node.args[1:]]))
+    written: Node | None = value if part is hole else None
+    for (alias, node), source in zip(chain, reversed(sources), strict=False):
+        written = written and alias.written_back(node, source, written)
+    if written is None:
+        raise Refusal("writes into an expanded view, or into every n-th step. Use torch.stack or torch.where")
+    return written

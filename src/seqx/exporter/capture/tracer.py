@@ -20,6 +20,7 @@ from seqx.exporter.capture.lowerings import LOWERINGS, PROMOTING
 from seqx.exporter.capture.sizes import SYMBOLIC, Sizes
 from seqx.exporter.capture.tensors import Cell, Recipe, Refusal, Traced, write_through
 from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import SizeMismatch
 from seqx.exporter.ir.node import Node, Origin, coming_from
 
 READS_A_VALUE = (
@@ -58,7 +59,7 @@ class Tracer(TorchDispatchMode):
                 yield
             except Refusal as refusal:
                 self.refuse(str(refusal))
-            except build.SizeMismatch as mismatch:
+            except SizeMismatch as mismatch:
                 self.sizes.limits()  # a size that was fixed earlier is the likelier cause
                 sizes = " and ".join(map(str, mismatch.args))
                 self.refuse(f"combines sizes {sizes}, which agree only for this example, as when an axis is misplaced")

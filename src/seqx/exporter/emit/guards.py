@@ -6,8 +6,8 @@ from functools import reduce
 import onnx_ir as ir
 import sympy
 
-from seqx.exporter.emit.onnx_writer import Writer
 from seqx.exporter.ir.dims import BATCH, TIME
+from seqx.exporter.ir.onnx_writer import Writer
 from seqx.runtime.manifest import POSITION, Manifest
 
 

@@ -11,9 +11,9 @@ import sympy
 from seqx import ops
 from seqx.exporter.emit.guards import guard_inputs, guards_of
 from seqx.exporter.emit.onnx_graph import Translator
-from seqx.exporter.emit.onnx_writer import Writer
 from seqx.exporter.emit.single_step import make_plain_step
 from seqx.exporter.ir.dims import spell
+from seqx.exporter.ir.onnx_writer import Writer
 from seqx.exporter.ir.rewrite import Graph
 from seqx.runtime.manifest import POSITION, Manifest, Tap
 
@@ -33,16 +33,16 @@ def to_onnx(
 ) -> tuple[ir.Model, tuple[Tap, ...]]:
     writer = Writer(options.opset, options.step_sizes)
     standard = options.inline or bool(options.step_sizes)
-    translator = Translator(writer, weight_names, fuse_networks=not standard)
-    for node in (*graph.inputs, *(state.past for state in graph.states)):
-        translator.values[node] = writer.add_input(node.attrs[0], node.shape, node.dtype)
+    translator = Translator(writer, weight_names, has_kernels=not standard)
+    for name, node in graph.named_inputs.items():
+        translator.written[node] = writer.add_input(name, node.shape, node.dtype)
     if guards := guards_of(manifest):
         sized = [*graph.inputs, *(state.past for state in graph.states if state.name == POSITION)]
-        given = [translator.values[node] for node in sized]
+        given = [translator.written[node] for node in sized]
         copies = guard_inputs(writer, guards, given)
         writer.read_sizes_from(dict(zip(given, copies, strict=True)))
         for node, copy in zip(sized, copies, strict=True):
-            translator.values[node] = writer.typed(copy, node.shape, node.dtype)
+            translator.written[node] = writer.typed(copy, node.shape, node.dtype)
     names = [*(output.name for output in manifest.outputs), *(state.present for state in manifest.states)]
     for name, node, value in zip(names, graph.roots, translator.translate(graph.roots), strict=True):
         output = writer.typed(translator.own(value), node.shape, node.dtype)
@@ -56,7 +56,7 @@ def to_onnx(
         producer_version=version("seqx"),
     )
     tapped = {
-        key: (translator.values[node].name, node) for key, node in graph.taps.items() if node in translator.values
+        key: (translator.written[node].name, node) for key, node in graph.taps.items() if node in translator.written
     }
     if standard:
         ops.inline_definitions(model)

@@ -5,7 +5,7 @@ Neither `jit.trace` nor `jit.script` can take a graph with a scan. The source ho
 
 import hashlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -13,14 +13,15 @@ from typing import List  # noqa: F401, UP035 (the generated source uses it)
 
 import torch
 
-from seqx.exporter.emit.blocked_recurrence import blocked_recurrence  # noqa: F401 (the generated source calls it)
 from seqx.exporter.emit.guards import Guard, guards_of
-from seqx.exporter.ir import recurrent
+from seqx.exporter.ir import ops, torch_forms  # noqa: F401 (the generated source calls its functions)
+from seqx.exporter.ir.build import is_folded
 from seqx.exporter.ir.dims import BATCH, TIME
+from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, walk
 from seqx.exporter.ir.rewrite import Graph
-from seqx.exporter.ir.torch_source import evaluate, expression, is_folded, size_source
-from seqx.models.geometric import attend, weigh  # noqa: F401 (the generated source calls them)
+from seqx.exporter.ir.targets import size_source
+from seqx.models import geometric  # noqa: F401 (and these)
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 
 
@@ -49,12 +50,12 @@ class _Script:
         self._serial = count()
 
     def forward(self, graph: Graph, guards: Iterable[Guard]) -> str:
-        inputs = [*graph.inputs, *(state.past for state in graph.states)]
+        inputs = graph.given
         self._names = {node: f"input{place}" for place, node in enumerate(inputs)}
         for symbol in (BATCH, TIME):
             holder = next(node for node in inputs if symbol in node.shape)
             self._lines.append(f"{symbol} = {self._names[holder]}.size({holder.shape.index(symbol)})")
-        named = {node.attrs[0]: name for node, name in self._names.items()}
+        named = {name: self._names[node] for name, node in graph.named_inputs.items()}
         for guard in guards:
             size = f"{guard.size} + int({named[guard.earlier]}.max())" if guard.earlier else guard.size
             self._lines.append(f"if {size} {'>' if guard.is_upper else '<'} {guard.limit}:")
@@ -84,31 +85,10 @@ class _Script:
         return self._buffers[node]
 
     def _compute(self, node: Node) -> str:
-        args = [self._names[arg] for arg in node.args]
-        if node.op == "result":
-            return f"{args[0]}[{node.attrs[0]}]"
-        if recurrent.is_fused(node, "LinearRecurrence"):
-            return f"blocked_recurrence({', '.join(args)})"
-        if node.op == "scan" and node.attrs[0].why_unfused == recurrent.LOGCUMSUMEXP:
-            sums = self._fresh(f"torch.logaddexp({args[0]}, {args[1]}.logcumsumexp(0))")
-            return f"({sums}[-1], {sums})"
-        if node.op == "scan":
-            return self._scan(node, args)
-        if node.op == "rnn":
-            states = ", ".join(f"{state}.unsqueeze(0)" for state in args[5:])
-            states = f"[{states}]" if node.attrs[0] == "lstm" else states
-            options = "True, 1, 0.0, False, False, False"
-            run = self._fresh(f"torch.{node.attrs[0]}({args[0]}, {states}, [{', '.join(args[1:5])}], {options})")
-            return f"({run}[0], {''.join(f'{run}[{place}][0], ' for place in range(1, len(args) - 4))})"
-        if node.op == "weights":
-            return f"weigh({args[0]}, {node.attrs[0]}, {node.attrs[1]})"
-        if recurrent.is_fused(node, "GeometricAttention"):
-            flags = [f"{k}={v if k in ('order', 'scale') else bool(v)}" for k, v in node.attrs[1]]
-            return f"attend({', '.join(args + flags)})"
-        return expression(node, args)
+        return node.op.source(node, self, [self._names[arg] for arg in node.args])
 
-    def _scan(self, node: Node, args: list[str]) -> str:
-        body, split = node.attrs[0], len(node.attrs[0].carries)
+    def loop(self, scan: ops.Scan, args: Sequence[str]) -> str:
+        body, split = scan.body, len(scan.body.carries)
         carries = [self._fresh(arg) for arg in args[:split]]
         items = [self._fresh(f"{arg}.unbind(0)") for arg in args[split : split + len(body.items)]]
         outputs = [self._fresh("torch.jit.annotate(List[torch.Tensor], [])") for _ in body.outputs]
@@ -122,5 +102,5 @@ class _Script:
             self._lines.append(f"{', '.join(carries)} = {', '.join(results[:split])}")
         step = [f"    {line}" for line in self._lines]
         self._lines, self._names = outer
-        self._lines += [f"for step in range({size_source(node.attrs[1])}):", *step]
+        self._lines += [f"for step in range({size_source(scan.count)}):", *step]
         return f"({''.join(f'{value}, ' for value in [*carries, *(f'torch.stack({output})' for output in outputs)])})"

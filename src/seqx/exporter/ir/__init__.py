@@ -1,1 +1,1 @@
-"""The exporter's graph: a few tensor operations whose shapes are formulas in batch and time."""
+"""The graph that every pass works on. Each op is defined once, with all its rules, in `ops`."""

@@ -13,6 +13,7 @@ BATCH, TIME, CAPACITY = sympy.symbols([manifest.BATCH, manifest.TIME, manifest.C
 
 Dim = Any  # int or sympy.Expr; sympy has no useful types
 Shape = tuple[Dim, ...]
+Axes = tuple[int | None, ...]
 
 
 def tidy(size: Dim) -> Dim:
@@ -65,6 +66,20 @@ def bind(size: Dim, values: Mapping[sympy.Symbol, int]) -> Dim:
 
 def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], tidy(size), *shape[axis + 1 :])
+
+
+class SizeMismatch(Exception):
+    """Two sizes that must be equal, and are so only for the example."""
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    result = []
+    for sizes in zip(*shapes, strict=True):
+        distinct = {size for size in sizes if size != 1}
+        if len(distinct) > 1:
+            raise SizeMismatch(*sorted(distinct, key=str))
+        result.append(distinct.pop() if distinct else 1)
+    return tuple(result)
 
 
 def untranslatable(size: Dim) -> ExportError:

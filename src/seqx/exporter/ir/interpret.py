@@ -1,27 +1,33 @@
-"""Computes a graph's values in PyTorch, a node at a time."""
+"""Computes a graph's values, a node at a time: in PyTorch, and for a fused op by its definition."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import onnx_ir as ir
 import sympy
 import torch
 
-from seqx.exporter.ir import recurrent
+from seqx.exporter.ir import ops
 from seqx.exporter.ir.dims import bind
 from seqx.exporter.ir.node import Node, count_uses, walk
-from seqx.exporter.ir.torch_source import expression
-from seqx.models.geometric import attend, weigh
+from seqx.exporter.ir.onnx_writer import Writer, onnx_type
+from seqx.exporter.ir.targets import SOURCE_NAMES
+from seqx.ops import DOMAIN, attach_definitions
 
 Observer = Callable[[Node, Sequence[Any]], None]
+Sizes = Mapping[sympy.Symbol, int]
+
+
+def evaluate(root: Node, sizes: Sizes | None = None) -> torch.Tensor:
+    """The value of a node that reads no input."""
+    return Interpreter(sizes or {}).run([root], {})[0]
 
 
 class Interpreter:
     """A `precise` one computes in float64 in place of float32. `observe` sees each node and its arguments."""
 
-    def __init__(
-        self, sizes: Mapping[sympy.Symbol, int], precise: bool = False, observe: Observer = lambda node, args: None
-    ) -> None:
-        self._names = {"torch": torch, **{str(symbol): size for symbol, size in sizes.items()}}
+    def __init__(self, sizes: Sizes, precise: bool = False, observe: Observer = lambda node, args: None) -> None:
+        self._names = SOURCE_NAMES | {str(symbol): size for symbol, size in sizes.items()}
         self._sizes, self._precise, self._observe = sizes, precise, observe
         self._functions: dict[Node, Callable[..., Any]] = {}
 
@@ -52,41 +58,46 @@ class Interpreter:
         return tensor.double() if self._precise and tensor.dtype is torch.float32 else tensor
 
     def _function(self, node: Node) -> Callable[..., Any]:
-        if node.op == "constant":
-            return lambda: self._widened(node.attrs[0].tensor.cpu())
-        if node.op == "result":
-            return lambda results: results[node.attrs[0]]
-        if node.op == "scan":
-            return self._scan(node)
-        if node.op == "rnn":
-            return lambda x, *args: _network(node.attrs[0], x, args[:4], args[4:])
-        if node.op == "weights":
-            return lambda logits: weigh(logits, *node.attrs)
-        if recurrent.is_fused(node, "GeometricAttention"):
-            return lambda *args: attend(*args, **dict(node.attrs[1]))
+        if constant := node.as_(ops.Constant):
+            return lambda: self._widened(constant.tensor.cpu())
+        if scan := node.as_(ops.Scan):
+            return self._scan(scan)
+        if (fused := node.as_(ops.Fused)) and not fused.has_source:
+            return lambda *args: _by_definition(fused, args)
         names = [f"x{place}" for place in range(len(node.args))]
-        source = f"lambda {', '.join(names)}: {expression(node, names)}"  # it holds only numbers and ops
+        source = f"lambda {', '.join(names)}: {node.op.source(node, self, names)}"  # it holds only numbers and ops
         return eval(source.replace("torch.float32", "torch.float64") if self._precise else source, self._names)
 
-    def _scan(self, node: Node) -> Callable[..., Any]:
-        body, count = node.attrs
-        step, carried, passed = self._plan(body.results), len(body.carries), len(body.carries) + len(body.items)
-        steps = bind(count, self._sizes)
+    def loop(self, scan: ops.Scan, args: Sequence[str]) -> str:
+        raise AssertionError("a scan is run step by step, so that each of its nodes is observed")
 
-        def scan(*args: torch.Tensor) -> list[torch.Tensor]:
-            carries, outputs = list(args[:carried]), []
-            for index in range(steps):
-                items = [sequence[index] for sequence in args[carried:passed]]
-                results = step(dict(zip(body.parameters, [*carries, *items, *args[passed:]], strict=True)))
+    def _scan(self, scan: ops.Scan) -> Callable[..., Any]:
+        step, carried = self._plan(scan.inner), len(scan.body.carries)
+
+        def run(*args: torch.Tensor) -> list[torch.Tensor]:
+            (carries, sequences, fixed), outputs = scan.parts(args), []
+            for index in range(bind(scan.count, self._sizes)):
+                given = [*carries, *(sequence[index] for sequence in sequences), *fixed]
+                results = step(dict(zip(scan.body.parameters, given, strict=True)))
                 carries = results[:carried]
                 outputs.append(results[carried:])
             return [*carries, *map(torch.stack, zip(*outputs, strict=True))]
 
-        return scan
+        return run
 
 
-def _network(kind: str, x: torch.Tensor, weights: Sequence[Any], states: Sequence[Any]) -> list[torch.Tensor]:
-    layered = [state.unsqueeze(0) for state in states]
-    options = (True, 1, 0.0, False, False, False)
-    output, *finals = getattr(torch, kind)(x, layered if kind == "lstm" else layered[0], list(weights), *options)
-    return [output, *(final[0] for final in finals)]
+def _by_definition(op: ops.Fused, args: Sequence[torch.Tensor]) -> Any:
+    import onnxruntime
+
+    writer, signature = Writer(17, {}), op.signature
+    names = [tensor.name for tensor in signature.inputs]
+    inputs = [writer.add_input(name, tuple(arg.shape), arg.dtype) for name, arg in zip(names, args, strict=True)]
+    outputs = writer.many(f"{DOMAIN}.{signature.name}", inputs, len(signature.outputs), **dict(op.attributes))
+    for value, tensor in zip(outputs, signature.outputs, strict=True):
+        value.dtype = onnx_type(getattr(torch, tensor.dtype))
+    writer.root.outputs.extend(outputs)
+    attach_definitions(model := ir.Model(writer.root, ir_version=8))
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), providers=["CPUExecutionProvider"])
+    feeds = {name: arg.contiguous().numpy() for name, arg in zip(names, args, strict=True)}
+    results = list(map(torch.from_numpy, session.run(None, feeds)))
+    return results if len(results) > 1 else results[0]

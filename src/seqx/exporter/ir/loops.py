@@ -1,10 +1,11 @@
 """Closes a step that is written on outer nodes into a scan, and opens it again."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import Dim
-from seqx.exporter.ir.node import Body, Node, dependents, walk
+from seqx.exporter.ir.node import Node, dependents, walk
 from seqx.exporter.ir.rewrite import substitute
 
 
@@ -14,9 +15,12 @@ def close_scan(
     outputs: Sequence[Node],
     sequences: Mapping[Node, Node],
     count: Dim,
-    why_unfused: str = "",
+    **about: Any,
 ) -> tuple[list[Node], list[Node]]:
-    """The final carries and stacked outputs of a scan. `sequences` gives some nodes of the step their values."""
+    """The final carries and stacked outputs of a scan. `sequences` gives some nodes of the step their values.
+
+    `about` goes to the loop's `Body`.
+    """
     roots = [*(nexts[carry] for carry in initial), *outputs]
     nodes = walk(roots, stop=sequences.__contains__)
     items = [node for node in nodes if node in sequences]
@@ -28,15 +32,17 @@ def close_scan(
     results = substitute(roots, {node: node for node in outer} | inner)
     carries, item_variables, fixed_variables = (tuple(inner[n] for n in part) for part in (initial, items, fixed))
     split = len(carries)
-    body = Body(carries, item_variables, fixed_variables, tuple(results[:split]), tuple(results[split:]), why_unfused)
-    scan = recurrent.scan([*initial.values(), *(sequences[item] for item in items), *fixed], body, count)
-    return recurrent.results(scan)[:split], recurrent.results(scan)[split:]
+    body = ops.Body(carries, item_variables, fixed_variables, tuple(results[:split]), tuple(results[split:]), **about)
+    scan = ops.Scan(body, count)(*initial.values(), *(sequences[item] for item in items), *fixed)
+    return build.results(scan)[:split], build.results(scan)[split:]
 
 
-def open_scan(scan: Node) -> tuple[dict[Node, Node], dict[Node, Node], list[Node], dict[Node, Node]]:
+def open_scan(
+    scan: ops.Scan, args: Sequence[Node]
+) -> tuple[dict[Node, Node], dict[Node, Node], list[Node], dict[Node, Node]]:
     """The first four arguments of `close_scan`."""
-    body = scan.attrs[0]
-    initial, sequences, fixed = recurrent.scan_parts(scan)
+    body = scan.body
+    initial, sequences, fixed = scan.parts(args)
     results = substitute(body.results, dict(zip(body.fixed, fixed, strict=True)))
     split = len(body.carries)
     return (

@@ -1,15 +1,20 @@
 """Immutable nodes. Equal computations are one object, so `is` compares whole subgraphs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from seqx.exporter.ir.dims import Shape, is_static
+from seqx.exporter.ir.dims import Shape
+
+if TYPE_CHECKING:
+    from seqx.exporter.ir.ops.base import Op
+
+_Kind = TypeVar("_Kind", bound="Op")
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,8 @@ class Origin:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    op: str
+    op: "Op"
     args: tuple["Node", ...]
-    attrs: tuple[Any, ...]
     shape: Shape
     dtype: torch.dtype
     origin: Origin
@@ -39,41 +43,17 @@ class Node:
     def rank(self) -> int:
         return len(self.shape)
 
+    def is_(self, *kinds: type["Op"]) -> bool:
+        return isinstance(self.op, kinds)
+
+    def as_(self, kind: type[_Kind]) -> _Kind | None:
+        """Its op, if that is of this kind."""
+        return self.op if isinstance(self.op, kind) else None
+
     def __repr__(self) -> str:
-        return f"<{self.op} {list(self.shape)}>"
+        return f"<{self.op.name} {list(self.shape)}>"
 
 
-@dataclass(frozen=True, eq=False)
-class Body:
-    """One step of a scan, whose arguments are the initial carries, the sequences, then the fixed values.
-
-    Its results are the final carries, then the outputs. Sequences and outputs have the steps on axis 0.
-    """
-
-    carries: tuple[Node, ...]
-    items: tuple[Node, ...]
-    fixed: tuple[Node, ...]
-    nexts: tuple[Node, ...]
-    outputs: tuple[Node, ...]
-    why_unfused: str = ""
-
-    @property
-    def parameters(self) -> tuple[Node, ...]:
-        return self.carries + self.items + self.fixed
-
-    @property
-    def results(self) -> tuple[Node, ...]:
-        return self.nexts + self.outputs
-
-    def changed(self, parameters: Mapping[Node, Node], results: Sequence[Node]) -> "Body":
-        carries, items, fixed = (
-            tuple(parameters.get(old, old) for old in part) for part in (self.carries, self.items, self.fixed)
-        )
-        split = len(carries)
-        return Body(carries, items, fixed, tuple(results[:split]), tuple(results[split:]), self.why_unfused)
-
-
-_VARIABLE_OPS = frozenset({"input", "variable", "size", "scan", "fused", "rnn", "recurrence", "weights"})
 _nodes: ContextVar[dict[tuple[Any, ...], Node]] = ContextVar("nodes")
 _origin: ContextVar[Origin] = ContextVar("origin")
 
@@ -102,12 +82,13 @@ def current_origin() -> Origin:
     return _origin.get()
 
 
-def make(op: str, args: tuple[Node, ...], attrs: tuple[Any, ...], shape: Shape, dtype: torch.dtype) -> Node:
-    nodes, key = _nodes.get(), (op, args, attrs, shape, dtype)
-    if key not in nodes:
-        constant = op not in _VARIABLE_OPS and all(arg.is_constant for arg in args) and is_static(*shape, *attrs)
-        nodes[key] = Node(op, args, attrs, shape, dtype, _origin.get(), constant)
-    return nodes[key]
+def make(op: "Op", args: tuple[Node, ...]) -> Node:
+    """The node as it is. Call the op instead, which simplifies."""
+    nodes, key = _nodes.get(), (op, args)
+    if (node := nodes.get(key)) is None:
+        shape, dtype = op.result(*args)
+        node = nodes[key] = Node(op, args, shape, dtype, _origin.get(), op.is_constant(shape, args))
+    return node
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
@@ -124,6 +105,13 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: Fals
             if not stop(node):
                 stack.extend((arg, False) for arg in reversed(node.args))
     return order
+
+
+def walk_deep(roots: Iterable[Node]) -> Iterator[Node]:
+    """The same, with the nodes inside each loop just before that loop."""
+    for node in walk(roots):
+        yield from walk_deep(node.op.inner)
+        yield node
 
 
 def count_uses(roots: Iterable[Node]) -> Counter[Node]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from seqx.exporter.ir import build, recurrent
-from seqx.exporter.ir.node import Node, coming_from, make, walk
+from seqx.exporter.ir.dims import Dim
+from seqx.exporter.ir.node import Node, coming_from, walk
+from seqx.exporter.ir.ops import Input, Op
 
 Rule = Callable[[Node], Node | None]
 
@@ -29,6 +29,15 @@ class Graph:
     @property
     def roots(self) -> list[Node]:
         return [*self.outputs, *(state.present for state in self.states)]
+
+    @property
+    def given(self) -> list[Node]:
+        """What a call supplies."""
+        return [*self.inputs, *(state.past for state in self.states)]
+
+    @property
+    def named_inputs(self) -> dict[str, Node]:
+        return {given.label: node for node in self.given if (given := node.as_(Input))}
 
     def nodes(self) -> list[Node]:
         return walk(self.roots)
@@ -56,33 +65,17 @@ class Graph:
         return self.mapped(transform(self.roots, done, swap))
 
 
-_LISTS = {"concat": build.concat, "group": recurrent.group, "scan": recurrent.scan}
-_LISTS |= {"rnn": recurrent.rnn, "fused": recurrent.fused}
-_SPREAD: dict[str, Callable[..., Node]] = {
-    "weights": recurrent.geometric_weights,
-    **{op: getattr(recurrent, op) for op in ("recurrence", "result", "take", "put", "cache_write")},
-    **{op: getattr(build, op) for op in ("cast", "view", "reshape", "expand", "narrow", "matmul", "gather")},
-    **{op: getattr(build, op) for op in ("gather_elements", "layer_norm", "conv")},
-}
-
-
-def rebuild(node: Node, args: Sequence[Node], *attrs: Any) -> Node:
-    """The same operation on other arguments. `attrs` replace its leading attributes."""
-    if not attrs and all(new is old for new, old in zip(args, node.args, strict=True)):
+def rebuild(node: Node, args: Sequence[Node], op: Op | None = None) -> Node:
+    """The node on other arguments, and with an op that has other attributes."""
+    if op is None and all(new is old for new, old in zip(args, node.args, strict=True)):
         return node
-    op, values = node.op, (*attrs, *node.attrs[len(attrs) :])
     with coming_from(node.origin):
-        if op in _SPREAD:
-            return _SPREAD[op](*args, *values)
-        if op in _LISTS:
-            return _LISTS[op](args, *values)  # type: ignore[operator]
-        if op in build.ELEMENTWISE:
-            return build.apply(op, *args)
-        if op in build.REDUCTIONS:
-            return build.reduce(op, args[0], *values)
-        if op in build.ALONG_AXIS:
-            return build.along(op, args[0], *values)
-        return make(op, tuple(args), values, node.shape, node.dtype)
+        return (op or node.op)(*args)
+
+
+def cut_along(node: Node, axis: int, args: Sequence[Node], size: Dim) -> Node:
+    """The node on arguments that were cut to `size` along the `source_axes` of this axis."""
+    return rebuild(node, args, node.op.resized(axis, size))
 
 
 def transform(

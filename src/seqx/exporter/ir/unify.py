@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from seqx.exporter.ir import build
+from seqx.exporter.ir import ops
 from seqx.exporter.ir.node import Node
 
 
@@ -28,21 +28,21 @@ class Unifier:
             if self._is_free(pattern):
                 if not self._accepts(pattern, target):
                     return False
-            elif not pattern.args or pattern.op == "captured":
+            elif not pattern.args or pattern.is_(ops.Captured):
                 if pattern is not target:
                     return False
             elif _signature(pattern) != _signature(target):
                 return False
             else:
                 # `h * a` is traced as `a * h` while h is still a plain number.
-                swapped = pattern.op in build.COMMUTATIVE and _swapped(pattern, target, self._is_free)
+                swapped = pattern.is_(ops.Commutative) and _swapped(pattern, target, self._is_free)
                 pending.extend(zip(pattern.args, target.args[::-1] if swapped else target.args, strict=True))
         return True
 
 
 def _signature(node: Node) -> tuple[object, ...]:
-    return node.op, node.attrs, len(node.args), node.dtype
+    return node.op, len(node.args), node.dtype
 
 
 def _swapped(pattern: Node, target: Node, is_free: Callable[[Node], bool]) -> bool:
-    return any(not is_free(p) and p.op != t.op for p, t in zip(pattern.args, target.args, strict=True))
+    return any(not is_free(p) and type(p.op) is not type(t.op) for p, t in zip(pattern.args, target.args, strict=True))

@@ -4,63 +4,56 @@ An op whose output is also used elsewhere is left alone, since it would have to 
 """
 
 from collections.abc import Callable
+from typing import Any
 
-from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir import build, ops
+from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, coming_from, count_uses
 from seqx.exporter.ir.rewrite import Graph
-from seqx.exporter.ir.torch_source import evaluate
 
-_SCANS = ("SelectiveScan", "MultiHeadScan")
-_SKIP, _GATE = 6, 7  # places among a scan's inputs
-
-Absorber = Callable[[Node, Node, Node], Node | None]
+Changes = dict[str, Any]  # to a fused op's inputs and attributes
+Absorber = Callable[[Changes, Node, Node], Changes | None]
 
 
 def absorb_epilogues(graph: Graph) -> Graph:
-    for consumer, absorb in (("silu", _silu), ("add", _skip), ("mul", _gate)):
+    for consumer, absorb in ((ops.Silu, _silu), (ops.Add, _skip), (ops.Mul, _gate)):
         graph = _absorb(graph, consumer, absorb)
     return graph
 
 
-def _absorb(graph: Graph, consumer: str, absorb: Absorber) -> Graph:
-    """`absorb` gets the op, its output as the consumer sees it, and the consumer's other operand."""
+def _absorb(graph: Graph, consumer: type[ops.Op], absorb: Absorber) -> Graph:
+    """`absorb` gets what the op takes, its output as the consumer sees it, and the consumer's other operand."""
     uses, found = count_uses(graph.roots), {}
     for node in graph.nodes():
-        for seen, other in zip(node.args, node.args[::-1], strict=True) if node.op == consumer else ():
-            output = seen.args[0] if seen.op == "reshape" else seen
-            is_output = output.op == "result" and output.attrs[0] == 0 and output.args[0].op == "fused"
-            if is_output and uses[seen] == uses[output] == 1 and seen.shape == node.shape:
-                old = output.args[0]
+        for seen, other in zip(node.args, node.args[::-1], strict=True) if node.is_(consumer) else ():
+            output = seen.args[0] if seen.is_(ops.Reshape) else seen
+            old = build.producer(output, 0)
+            if old and (op := old.as_(ops.Fused)) and uses[seen] == uses[output] == 1 and seen.shape == node.shape:
                 with coming_from(old.origin):
-                    if new := absorb(old, seen, other):
-                        found[node] = build.reshape(recurrent.result(new, 0), node.shape)
-                        found[recurrent.result(old, 1)] = recurrent.result(new, 1)
+                    if changes := absorb(given := op.named(old.args), seen, other):
+                        first, *rest = build.results(op.of(op.signature, **given | changes))
+                        found[node] = build.reshape(first, node.shape)
+                        found.update(zip(build.results(old)[1:], rest, strict=True))
                         break
     return graph.replacing(found.get)
 
 
-def _changed(op: Node, inputs: dict[int, Node], **flags: int) -> Node:
-    args = [inputs.get(place, arg) for place, arg in enumerate(op.args)]
-    return recurrent.fused(args, op.attrs[0], dict(op.attrs[1]) | flags)
+def _silu(given: Changes, seen: Node, other: Node) -> Changes | None:
+    return {"silu": 1} if given.get("silu") == 0 else None
 
 
-def _silu(op: Node, seen: Node, other: Node) -> Node | None:
-    return _changed(op, {}, silu=1) if recurrent.is_fused(op, "CausalConv") else None
-
-
-def _skip(op: Node, seen: Node, other: Node) -> Node | None:
-    x = op.args[0]
-    if not recurrent.is_fused(op, *_SCANS) or other.op != "mul" or x not in other.args:
+def _skip(given: Changes, seen: Node, other: Node) -> Changes | None:
+    if "skip" not in given or not other.is_(ops.Mul) or (x := given["x"]) not in other.args:
         return None
     weight = other.args[1 - other.args.index(x)]
     if any(size != 1 for axis, size in enumerate(weight.shape) if axis != 2):
         return None
     if not weight.is_constant or not evaluate(weight).all():  # to the op, 0 means that there is no skip
         return None
-    return _changed(op, {_SKIP: build.expand(build.view(weight, [2]), x.shape[2:3])})
+    return {"skip": build.expand(build.view(weight, [2]), x.shape[2:3])}
 
 
-def _gate(op: Node, seen: Node, other: Node) -> Node | None:
-    if not recurrent.is_fused(op, *_SCANS) or other.op != "silu" or other.shape != seen.shape:
+def _gate(given: Changes, seen: Node, other: Node) -> Changes | None:
+    if given.get("gated") != 0 or not other.is_(ops.Silu) or other.shape != seen.shape:
         return None
-    return _changed(op, {_GATE: build.reshape(other.args[0], op.args[0].shape)}, gated=1)
+    return {"gate": build.reshape(other.args[0], given["x"].shape), "gated": 1}

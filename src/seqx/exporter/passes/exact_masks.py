@@ -6,26 +6,27 @@ when its inequalities contradict each other, so masks are equal if no case in wh
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 
-from seqx.exporter.ir import build
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import BATCH, TIME, Shape
+from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.rewrite import rebuild
-from seqx.exporter.ir.torch_source import evaluate
 
 Formula = Any  # sympy has no useful types
 Conditions = frozenset[Formula]  # each of them is at least 0
 Case = tuple[Conditions, Formula]
 
 _QUERY, _KEY, _START = sympy.symbols("query key start", integer=True)
-_ARITHMETIC = {"add": sympy.Add, "mul": sympy.Mul, "sub": lambda a, b: a - b, "neg": lambda a: -a, "cast": lambda a: a}
-# Each one's results where the first operand is less than, equal to and more than the second, or than 0.
-_BY_ORDER = {"lt": (1, 0, 0), "le": (1, 1, 0), "eq": (0, 1, 0), "is not zero": (1, 0, 1)}
+_ARITHMETIC: dict[type[ops.Op], Any] = {ops.Add: sympy.Add, ops.Mul: sympy.Mul, ops.Sub: operator.sub}
+_ARITHMETIC |= {ops.Neg: operator.neg, ops.Cast: operator.pos}
+_IS_NOT_ZERO = (1, 0, 1)
 # Only for telling whether a type holds a formula exactly. The model's own logits would take 4 TB at this length.
 _LONGEST = 2**20
 _MOST_CASES = 500
@@ -44,7 +45,7 @@ class MaskReader:
         self._known: dict[Node, list[Case]] = {}
 
     def are_equal(self, mask: Node, other: Node) -> bool:
-        return not any(differs for _, differs in self.cases(build.apply("logical_xor", mask, other)))
+        return not any(differs for _, differs in self.cases(ops.LogicalXor.of(mask, other)))
 
     def cases(self, node: Node) -> list[Case]:
         if node not in self._known:
@@ -58,7 +59,7 @@ class MaskReader:
             yield self._bounds, leaf
             return
         source, axes = build.unviewed(node)
-        if source.op not in {*build.ELEMENTWISE, "expand"}:
+        if not source.is_(ops.Elementwise, ops.Expand):
             raise Undecided
         for choice in itertools.product(*(self.cases(build.view(arg, axes)) for arg in source.args)):
             given, values = zip(*choice, strict=True)
@@ -67,11 +68,13 @@ class MaskReader:
 
     def _leaf(self, node: Node) -> Formula | None:
         source, axes = build.unviewed(node)
-        if source.op in ("scalar", "size"):
-            return _number(source) if source.op == "scalar" else source.attrs[0]
-        if source.op == "iota" and source.shape == (1,):
+        if source.is_(ops.Scalar):
+            return _number(source)
+        if size := source.as_(ops.Size):
+            return size.formula
+        if source.is_(ops.Iota) and source.shape == (1,):
             return sympy.S.Zero
-        if source.op == "iota" and 0 in axes[-2:]:
+        if source.is_(ops.Iota) and 0 in axes[-2:]:
             return _QUERY if axes[-2] == 0 else _KEY
         if node.dtype in (torch.int32, torch.int64) and node.shape == (BATCH, *[1] * (node.rank - 1)):
             self.start = self.start or node
@@ -89,18 +92,18 @@ def _number(node: Node) -> Formula:
 
 
 def _applied(node: Node, conditions: Conditions, values: Sequence[Formula]) -> Iterator[Case]:
-    op = "is not zero" if node.op == "cast" and node.dtype is torch.bool else node.op
-    if op in ("expand", "where"):
-        yield conditions, values[0] if op == "expand" else values[1 if values[0] else 2]
-    elif op in _BY_ORDER:
-        for order, result in zip(_orders(*values), _BY_ORDER[op], strict=True):
+    comparison, kind = node.as_(ops.Comparison), type(node.op)
+    if node.is_(ops.Expand, ops.Where):
+        yield conditions, values[0] if node.is_(ops.Expand) else values[1 if values[0] else 2]
+    elif comparison or node.op == ops.Cast(torch.bool):
+        for order, result in zip(_orders(*values), comparison.answers if comparison else _IS_NOT_ZERO, strict=True):
             if _can_hold(conditions | order):
                 yield conditions | order, sympy.Integer(result)
     elif all(value.is_number for value in values):
         numbers = [build.scalar(value, arg.dtype) for value, arg in zip(values, node.args, strict=True)]
         yield conditions, _number(rebuild(node, numbers))
-    elif op in _ARITHMETIC and not any(value.is_infinite for value in values):
-        yield conditions, _held_exactly(sympy.expand(_ARITHMETIC[op](*values)), node.dtype)
+    elif kind in _ARITHMETIC and not any(value.is_infinite for value in values):
+        yield conditions, _held_exactly(sympy.expand(_ARITHMETIC[kind](*values)), node.dtype)
     else:
         raise Undecided
 

@@ -6,14 +6,15 @@ layout in the source do not matter. Any other recurrence becomes `LinearRecurren
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 
 import torch
 
-from seqx.exporter.ir import build, recurrent
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import BATCH, product
 from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph
+from seqx.ops.signatures import LINEAR_RECURRENCE, MULTI_HEAD_SCAN, SELECTIVE_SCAN
 
 
 def fuse_selective_scans(graph: Graph) -> Graph:
@@ -25,7 +26,7 @@ def fuse_selective_scans(graph: Graph) -> Graph:
 
 def fuse_linear_recurrences(graph: Graph) -> Graph:
     def rule(node: Node) -> Node | None:
-        if node.op != "recurrence":
+        if not node.is_(ops.Recurrence):
             return None
         a, b, initial = node.args
         # Keep the other axes in the order in which `b` lies in memory.
@@ -33,10 +34,10 @@ def fuse_linear_recurrences(graph: Graph) -> Graph:
         batch = b.shape.index(BATCH)
         order = (batch, 0, *sorted(set(range(1, b.rank)) - {batch}, key=lambda axis: memory[axis] or 0))
         layout = _Layout(b.shape)
-        args = [layout.gather(x, [batch], [0], order[2:]) for x in (a, b)]
+        decays, drives = (layout.gather(x, [batch], [0], order[2:]) for x in (a, b))
         state = layout.gather(build.unsqueeze(initial, 0), [batch], order[2:])
-        states, last = recurrent.results(recurrent.fused([*args, state], "LinearRecurrence", {}))
-        return recurrent.group([layout.scatter(states, order), layout.scatter_state(last, (batch, *order[2:]))])
+        states, last = build.results(ops.Fused.of(LINEAR_RECURRENCE, a=decays, b=drives, past=state))
+        return ops.Group()(layout.scatter(states, order), layout.scatter_state(last, (batch, *order[2:])))
 
     return graph.rewrite(rule)
 
@@ -63,11 +64,11 @@ class _Layout:
 
 def _split(node: Node) -> list[Node]:
     """The two sides of a product, in the node's layout. Nothing for any other node."""
-    if node.op == "view":
-        return [build.view(part, node.attrs[0]) for part in _split(node.args[0])]
-    if node.op == "neg":
+    if node.is_(ops.View):
+        return [node.op(part) for part in _split(node.args[0])]
+    if node.is_(ops.Neg):
         return [node.args[0], build.full(-1, (1,) * node.rank, node.dtype)]
-    return list(node.args) if node.op in ("mul", "expand") else []
+    return list(node.args) if node.is_(ops.Mul, ops.Expand) else []
 
 
 def _factors(node: Node, opens: Callable[[Node], bool] = lambda node: True) -> list[Node]:
@@ -80,19 +81,19 @@ def _support(*nodes: Node) -> set[int]:
 
 
 def _product(factors: Sequence[Node], rank: int) -> Node:
-    return reduce(partial(build.apply, "mul"), factors, build.full(1, (1,) * rank, torch.float32))
+    return reduce(ops.Mul.of, factors, build.full(1, (1,) * rank, torch.float32))
 
 
 def _is_states(node: Node) -> bool:
-    source = build.unviewed(node)[0]
-    return source.op == "result" and source.args[0].op == "recurrence" and source.attrs[0] == 0
+    loop = build.producer(build.unviewed(node)[0], 0)
+    return loop is not None and loop.is_(ops.Recurrence)
 
 
 def _match_readout(node: Node) -> dict[Node, Node]:
     """Replacements for a contraction of a recurrence's states, and for its last state."""
-    if node.op == "sum" and len(node.attrs[0]) == 1:
-        terms, axis = [node.args[0]], node.attrs[0][0]
-    elif node.op == "matmul" and 1 in node.shape[-2:]:
+    if (total := node.as_(ops.Sum)) and len(total.axes) == 1:
+        terms, (axis,) = [node.args[0]], total.axes
+    elif node.is_(ops.Matmul) and 1 in node.shape[-2:]:
         a, b = node.args[0], build.to_rank(node.args[1], node.rank)
         on_right = node.shape[-1] == 1
         terms, axis = ([a, build.transpose(b)], node.rank - 1) if on_right else ([build.transpose(a), b], node.rank - 2)
@@ -111,7 +112,7 @@ def _match_readout(node: Node) -> dict[Node, Node]:
         results = _fuse(loop, state_axis, _product(readout, source.rank))
     if results is None:
         return {}
-    return {node: build.expand(build.view(results[0], axes), node.shape), recurrent.result(loop, 1): results[1]}
+    return {node: build.expand(build.view(results[0], axes), node.shape), build.result(loop, 1): results[1]}
 
 
 def _fuse(loop: Node, n: int, C: Node) -> tuple[Node, Node] | None:
@@ -119,7 +120,7 @@ def _fuse(loop: Node, n: int, C: Node) -> tuple[Node, Node] | None:
     rank, batch, layout = b.rank, b.shape.index(BATCH), _Layout(b.shape)
     channels = sorted(_support(b) - {0, batch, n})
     decay, axes = build.unviewed(build.unexpanded(a))
-    if decay.op != "exp":
+    if not decay.is_(ops.Exp):
         return None
     exponent = _factors(build.view(decay.args[0], axes))
     steps = [factor for factor in exponent if _support(factor) & {0, batch}]
@@ -142,26 +143,28 @@ def _fuse(loop: Node, n: int, C: Node) -> tuple[Node, Node] | None:
         return None
     if n not in _support(A) and len(channels) == 2 and len(heads) == 1:
         inner = [axis for axis in channels if axis not in heads]
-        name, state_groups, x = "MultiHeadScan", [heads, [n], inner], layout.gather(x, *rows, heads, inner)
+        signature, state_groups, x = MULTI_HEAD_SCAN, [heads, [n], inner], layout.gather(x, *rows, heads, inner)
         dt, A = layout.gather(dt, *rows, heads), layout.gather(A, heads)
         B, C = _in_groups([build.view(part, [batch, 0, *heads, n]) for part in (B, C)], (*x.shape[:2], b.shape[n]))
         channels = heads + inner
     elif _support(B, C).isdisjoint(channels):
-        name, state_groups = "SelectiveScan", [[n], channels]
+        signature, state_groups = SELECTIVE_SCAN, [[n], channels]
         x, dt = (layout.gather(part, *rows, channels) for part in (x, dt))
         A, (B, C) = layout.gather(A, [n], channels), (layout.gather(part, *rows, [n]) for part in (B, C))
     else:
         return None
-    softplus, zeros = dt.op == "softplus", build.full(0, dt.shape[-1:], dt.dtype)
+    softplus, zeros = dt.is_(ops.Softplus), build.full(0, dt.shape[-1:], dt.dtype)
     dt, bias = _without_bias(dt.args[0] if softplus else dt, zeros)
-    args = [x, dt, A, B, C, bias, zeros, x, layout.gather(initial, [batch], *state_groups)]
-    y, last = recurrent.results(recurrent.fused(args, name, {"softplus": int(softplus), "gated": 0}))
+    past = layout.gather(initial, [batch], *state_groups)
+    plain = {"skip": zeros, "gate": x, "gated": False}  # until `absorb_epilogues` finds them
+    scan = ops.Fused.of(signature, x=x, dt=dt, A=A, B=B, C=C, dt_bias=bias, past=past, softplus=softplus, **plain)
+    y, last = build.results(scan)
     state_axes = [batch, *(axis for group in state_groups for axis in group)]
     return layout.scatter(y, [batch, 0, *channels]), layout.scatter_state(last, state_axes)
 
 
 def _without_bias(dt: Node, zeros: Node) -> tuple[Node, Node]:
-    for value, bias in (dt.args, dt.args[::-1]) if dt.op == "add" else ():
+    for value, bias in (dt.args, dt.args[::-1]) if dt.is_(ops.Add) else ():
         if value.shape == dt.shape and _support(bias) <= {2}:
             return value, build.expand(build.view(bias, [2]), zeros.shape)
     return dt, zeros
@@ -171,9 +174,9 @@ def _in_groups(parts: list[Node], sizes: tuple[object, ...]) -> list[Node]:
     """B and C [batch, time, heads, states], without their repeats for the heads of one group."""
 
     def unrepeated(part: Node) -> Node:
-        spread = part.args[0] if part.op == "reshape" else part
+        spread = part.args[0] if part.is_(ops.Reshape) else part
         only_heads_merge = all((*x.shape[:2], x.shape[-1]) == sizes for x in (part, spread) if x.rank)
-        if spread.op != "expand" or spread.rank != 5 or not only_heads_merge:
+        if not spread.is_(ops.Expand) or spread.rank != 5 or not only_heads_merge:
             return part
         return build.squeeze(spread.args[0], 3) if spread.args[0].shape[3] == 1 else part
 

@@ -5,34 +5,33 @@ A step with wide intermediate values stays one scan, since holding those for eve
 than the model's own loop does. Only what is narrow and independent of the carries leaves it.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
-from seqx.exporter.ir import build, recurrent
-from seqx.exporter.ir.axes import can_stack, stack
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import BATCH, TIME, axes_with, bind, product
 from seqx.exporter.ir.loops import close_scan, open_scan
-from seqx.exporter.ir.node import Body, Node, dependents, walk
+from seqx.exporter.ir.node import Node, dependents, walk
 from seqx.exporter.ir.rewrite import Graph
+from seqx.exporter.ir.stacking import stack
 from seqx.exporter.passes.linear_steps import LinearStep, Obstacle, linear_step
 
 _ALWAYS_NARROW = 4096  # elements in one step of one row
 
 
-def hoist(graph: Graph, stay_whole: Collection[Body]) -> Graph:
+def hoist(graph: Graph, stay_whole: Collection[ops.Body]) -> Graph:
     """Wide linear loops are opened in the hope of a fusion. `wide_recurrences` finds those that had none."""
 
     def rule(node: Node) -> Node | None:
-        if node.op != "scan":
-            return None
-        return recurrent.group(_Hoister(node, node.attrs[0] in stay_whole).results())
+        scan = node.as_(ops.Scan)
+        return ops.Group()(*_Hoister(scan, node.args, scan.body in stay_whole).results()) if scan else None
 
     return graph.rewrite(rule)
 
 
-def wide_recurrences(graph: Graph) -> set[Body]:
-    return {node.attrs[0] for node in graph.nodes() if node.op == "recurrence" and node.attrs[0]}
+def wide_recurrences(graph: Graph) -> set[ops.Body]:
+    return {op.wide_loop for node in graph.nodes() if (op := node.as_(ops.Recurrence)) and op.wide_loop}
 
 
 def _width(node: Node) -> int:
@@ -40,16 +39,16 @@ def _width(node: Node) -> int:
 
 
 class _Hoister:
-    def __init__(self, scan: Node, stays_whole: bool) -> None:
-        self.body, self.count = scan.attrs
+    def __init__(self, scan: ops.Scan, args: Sequence[Node], stays_whole: bool) -> None:
+        self.body, self.count = scan.body, scan.count
         self.stays_whole = stays_whole
-        self.initial, self.nexts, self.outputs, self.over_time = open_scan(scan)
+        self.initial, self.nexts, self.outputs, self.over_time = open_scan(scan, args)
         nodes = walk([*self.nexts.values(), *self.outputs])
         self.varying = dependents(nodes, [*self.initial, *self.over_time])
         self.nodes = [node for node in nodes if node in self.varying]
         widest = 4 * max(map(_width, [*self.over_time, *self.outputs]), default=0)
         self.wide = {node for node in self.nodes if _width(node) > max(widest, _ALWAYS_NARROW)}
-        self.stuck = {n for n in self.nodes if n.args and not can_stack(n, [a in self.varying for a in n.args])}
+        self.stuck = {n for n in self.nodes if n.args and not n.op.can_stack(n, [a in self.varying for a in n.args])}
 
     def results(self) -> list[Node]:
         groups = self._groups()
@@ -85,8 +84,8 @@ class _Hoister:
             last = build.select(values, 0, self.count - 1)
         elif step := self._linear(group):
             a, b = (self._sequence(build.to_rank(part, carry.rank)) for part in (step.a, step.b))
-            node = recurrent.recurrence(a, b, self.initial[carry], self.body if self.wide else None)
-            values, last = recurrent.results(node)
+            node = ops.Recurrence(self.body if self.wide else None)(a, b, self.initial[carry])
+            values, last = build.results(node)
             if step.reads_carry_twice:
                 # `h + k * (x - h)` turns an infinity into NaN, so the step as written is applied to each earlier state.
                 self._follows(carry, values)
@@ -117,7 +116,8 @@ class _Hoister:
         }
         nexts = {carry: self.nexts[carry] for carry in group}
         initial = {carry: self.initial[carry] for carry in group}
-        return close_scan(initial, nexts, outputs, sequences, self.count, self._why_unfused(group))
+        about = {"why_unfused": self._why_unfused(group), "adds_logarithms": self.body.adds_logarithms}
+        return close_scan(initial, nexts, outputs, sequences, self.count, **about)
 
     def _why_unfused(self, group: list[Node]) -> str:
         if self.body.why_unfused or not group:

@@ -4,10 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from seqx.exporter.ir import build
-from seqx.exporter.ir.axes import narrow_arguments, source_axes
 from seqx.exporter.ir.dims import TIME, axes_with
 from seqx.exporter.ir.node import Node, coming_from, count_uses
-from seqx.exporter.ir.rewrite import Graph
+from seqx.exporter.ir.rewrite import Graph, cut_along
 
 
 def time_axis(node: Node) -> int | None:
@@ -23,7 +22,12 @@ def keep_last_step(graph: Graph) -> Graph:
     shrinking = {}
     for node in reversed(nodes):
         axis = time_axis(node)
-        if axis is not None and cut_uses[node] == uses[node] and node.args and (sources := source_axes(node, axis)):
+        if (
+            axis is not None
+            and cut_uses[node] == uses[node]
+            and node.args
+            and (sources := node.op.source_axes(node, axis))
+        ):
             shrinking[node] = sources
             for arg in {arg for arg, source in zip(node.args, sources, strict=True) if source is not None}:
                 cut_uses[arg] += 1
@@ -35,5 +39,5 @@ def keep_last_step(graph: Graph) -> Graph:
     for node in filter(shrinking.__contains__, nodes):
         with coming_from(node.origin):
             args = list(map(last, node.args, shrinking[node]))
-            done[node] = narrow_arguments(node, node.shape.index(TIME), args, 1)
+            done[node] = cut_along(node, node.shape.index(TIME), args, 1)
     return replace(graph, outputs=tuple(last(output, time_axis(output)) for output in graph.outputs))

@@ -6,11 +6,12 @@ that differs is computed before the scan, and a last step that differs is select
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from seqx.errors import ExportError
 from seqx.exporter.capture.loop import Carried, Collected, Left, Loop, role
 from seqx.exporter.capture.sizes import Sizes
-from seqx.exporter.ir import build
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.node import Node, coming_from, walk
 from seqx.exporter.ir.rewrite import Graph, substitute, transform
 from seqx.exporter.ir.unify import Unifier
@@ -46,14 +47,20 @@ def _carries_under(roots: Iterable[Node]) -> list[Node]:
     return [node for node in walk(roots, stop=is_captured) if isinstance(role(node), Carried)]
 
 
+class _Start(NamedTuple):
+    peeled: bool  # the first step differs, and is computed before the scan
+    carries: dict[Node, Node]  # as the scan begins
+    first_step: dict[Node, Node]  # what it computed in the place of the body's nodes
+
+
 class _Lifter:
     def __init__(self, loop: Loop, uses: list[Node], sizes: Sizes) -> None:
         self.loop, self.sizes = loop, sizes
         self.steady = len(loop.steps) - 1 - loop.is_last
-        self.collected = [use for use in uses if isinstance(role(use), Collected)]
-        leftovers = [use for use in uses if isinstance(role(use), Left)]
-        self.firsts = {use: loop.steps[0][use.attrs[0].ordinal] for use in leftovers if use.attrs[0].step == 0}
-        self.finals = {use: self._seen_from_last_step(use) for use in leftovers if use not in self.firsts}
+        self.collected = {use: key for use in uses if isinstance(key := role(use), Collected)}
+        self.leftovers = {use: key for use in uses if isinstance(key := role(use), Left)}
+        self.firsts = {use: loop.steps[0][left.ordinal] for use, left in self.leftovers.items() if left.step == 0}
+        self.finals = {use: self._seen_from_last_step(use) for use in self.leftovers if use not in self.firsts}
         self.nexts: dict[Node, Node] = {}
         pending = [self._output(use, step) for use in self.collected for step in (self.steady, -1)]
         pending += self.finals.values()
@@ -62,17 +69,19 @@ class _Lifter:
         for use, final in self.finals.items():
             # Only the few steps that were run are in a list, so an older value must be one that the loop carries.
             key = role(final)
-            if use.attrs[0].step < self.steady and isinstance(key, Carried) and not self._carries_past(key):
+            if self.leftovers[use].step < self.steady and isinstance(key, Carried) and not self._carries_past(key):
                 raise self._refuse("fills a list that is then used item by item. Stack it first, and use the tensor")
 
     def _carries_past(self, key: Carried) -> bool:
         return any(role(carry) == Carried(self.loop, key.ordinal, key.age + 1) for carry in self.nexts)
 
     def _output(self, use: Node, step: int) -> Node:
-        return self.loop.steps[step][use.attrs[0].ordinals[step]]
+        ordinal = self.collected[use].ordinals[step]
+        assert ordinal is not None, "only the first step may add nothing"
+        return self.loop.steps[step][ordinal]
 
     def _seen_from_last_step(self, use: Node) -> Node:
-        left = use.attrs[0]
+        left = self.leftovers[use]
         age = len(self.loop.steps) - 1 - left.step
         carried = build.variable(use.shape, use.dtype, Carried(self.loop, left.ordinal, age))
         return carried if age else self.loop.steps[-1][left.ordinal]
@@ -91,12 +100,12 @@ class _Lifter:
         pairs += [
             (self._output(use, self.steady), self._output(use, step))
             for use in self.collected
-            if use.attrs[0].ordinals[step] is not None
+            if self.collected[use].ordinals[step] is not None
         ]
         covered, values = dict(pairs), self.loop.steps[step]
         for use, final in self.finals.items():
             # Steps that differ tend to end alike, so count from the end. The check's shortest probes confirm it.
-            place = use.attrs[0].ordinal - len(self.loop.steps[self.steady])
+            place = self.leftovers[use].ordinal - len(self.loop.steps[self.steady])
             usable = not self.loop.is_last and final not in covered and role(final) is None and -place <= len(values)
             if usable and values[place].shape == final.shape:
                 pairs.append((final, values[place]))
@@ -121,7 +130,7 @@ class _Lifter:
 
         def drop_products(_: Node, node: Node) -> Node | None:
             product = build.unexpanded(node)
-            vanishes = product.op in ("mul", "matmul") and any(build.fill_value(arg) == 0 for arg in product.args)
+            vanishes = product.is_(ops.Mul, ops.Matmul) and any(build.fill_value(arg) == 0 for arg in product.args)
             return build.full(0, node.shape, node.dtype) if vanishes else None
 
         sides = [
@@ -134,8 +143,8 @@ class _Lifter:
     def _refuse(self, what: str) -> ExportError:
         return ExportError(f"{self.loop.origin} {what}.")
 
-    def lift(self) -> dict[Node, Node]:
-        loop = self.loop
+    def _start(self) -> _Start:
+        """Matches the body against each earlier step in turn, back to the first."""
         before: dict[Node, Node] | None = {carry: carry for carry in self.nexts}
         for step in reversed(range(self.steady)):
             if before is None:
@@ -148,27 +157,31 @@ class _Lifter:
             before = self._match(pairs)
         if before is None:
             before = self._starts_from_zeros(pairs)
-        peeled = before is None or any(use.attrs[0].ordinals[0] is None for use in self.collected)
-        known = {node: at_first_step(value, loop) for node, value in (after if peeled else before or {}).items()}
-        first = {body: at_first_step(value, loop) for body, value in pairs}
+        peeled = before is None or any(key.ordinals[0] is None for key in self.collected.values())
+        carries = after if peeled else before or {}
+        known = {node: at_first_step(value, self.loop) for node, value in carries.items()}
+        return _Start(peeled, known, {body: at_first_step(value, self.loop) for body, value in pairs})
 
-        def start_of(node: Node, values: dict[Node, Node], needed: bool, shortest: int) -> Node:
-            if node in values and values[node].dtype is node.dtype:
-                return build.broadcast(values[node], node.shape)
-            if needed:
-                self.sizes.require(loop.count >= shortest, loop.origin.line)
-            return build.full(0, node.shape, node.dtype)
+    def _known_or_zero(self, node: Node, values: dict[Node, Node], shortest: int) -> Node:
+        """If its first value is unknown, the loop must take so many steps that it does not matter."""
+        if node in values and values[node].dtype is node.dtype:
+            return build.broadcast(values[node], node.shape)
+        if shortest:
+            self.sizes.require(self.loop.count >= shortest, self.loop.origin.line)
+        return build.full(0, node.shape, node.dtype)
 
+    def lift(self) -> dict[Node, Node]:
+        loop, (peeled, carries, first_step) = self.loop, self._start()
         indexer = StepIndexer(loop, int(peeled), self.sizes)
         for carry, value in self.nexts.items():
-            indexer.add_carry(carry, start_of(carry, known, True, self.steady + 1 + loop.is_last), value)
+            indexer.add_carry(carry, self._known_or_zero(carry, carries, self.steady + 1 + loop.is_last), value)
         if loop.is_last:
             self.sizes.require(loop.count >= 1 + peeled, loop.origin.line)
-        finals = {use: (value, start_of(value, first, peeled, 2)) for use, value in self.finals.items()}
+        finals = {use: (x, self._known_or_zero(x, first_step, 2 * peeled)) for use, x in self.finals.items()}
         outputs = {use: (self._output(use, self.steady), self._output(use, -1)) for use in self.collected}
         results = indexer.close(finals, outputs)
-        for use in self.collected:
-            if peeled and use.attrs[0].ordinals[0] is not None:
+        for use, key in self.collected.items():
+            if peeled and key.ordinals[0] is not None:
                 head = build.cast(at_first_step(self._output(use, 0), loop), use.dtype)
                 results[use] = build.concat([build.unsqueeze(head, 0), results[use]], 0)
         return results | {use: at_first_step(value, loop) for use, value in self.firsts.items()}

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from seqx.exporter.ir import build
+from seqx.exporter.ir import build, ops
+from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, dependents, walk
 from seqx.exporter.ir.rewrite import rebuild
-from seqx.exporter.ir.torch_source import evaluate
 
 _MOST_DRIFT = 3e-5  # as a share of the state
 
@@ -25,7 +25,7 @@ class Obstacle:
     what: str
 
     def __str__(self) -> str:
-        return f"`{self.node.origin.call or self.node.op}` at {self.node.origin.line} {self.what}"
+        return f"`{self.node.origin.call or self.node.op.name}` at {self.node.origin.line} {self.what}"
 
 
 def linear_step(value: Node, carry: Node) -> LinearStep | Obstacle:
@@ -38,17 +38,17 @@ def linear_step(value: Node, carry: Node) -> LinearStep | Obstacle:
             continue
         flags = [arg in inside for arg in node.args]
         parts = [forms.get(arg, (zero, arg)) for arg in node.args]
-        if node.op in ("add", "sub", "neg"):
-            a, b = (build.apply(node.op, *terms) for terms in zip(*parts, strict=True))
+        if node.is_(ops.Add, ops.Sub, ops.Neg):
+            a, b = (node.op(*terms) for terms in zip(*parts, strict=True))
             twice |= flags == [True, True]
-        elif node.op == "where" and not flags[0]:
+        elif node.is_(ops.Where) and not flags[0]:
             if not all(flags[1:]):
                 return Obstacle(node, "resets the state, and a product with 0 would not clear a NaN or an infinity")
-            a, b = (build.apply("where", node.args[0], *terms) for terms in zip(*parts[1:], strict=True))
-        elif (node.op == "mul" and not all(flags)) or (node.op == "div" and not flags[1]):
+            a, b = (ops.Where.of(node.args[0], *terms) for terms in zip(*parts[1:], strict=True))
+        elif (node.is_(ops.Mul) and not all(flags)) or (node.is_(ops.Div) and not flags[1]):
             factor = node.args[flags.index(False)]
             a, b = parts[flags.index(True)]
-            a, b = build.apply(node.op, a, factor), b if build.fill_value(b) == 0 else build.apply(node.op, b, factor)
+            a, b = node.op(a, factor), b if build.fill_value(b) == 0 else node.op(b, factor)
         else:
             return Obstacle(node, "is not an element-wise linear update")
         if _drifts(a, written):
@@ -60,7 +60,7 @@ def linear_step(value: Node, carry: Node) -> LinearStep | Obstacle:
 def _drifts(decay: Node, written: set[Node]) -> bool:
     """A constant decay is rounded the same way in each step, and the state sums those errors over 1 / (1 - decay)."""
     decay = build.unviewed(build.unexpanded(decay))[0]
-    if not decay.is_constant or decay in written or decay.op not in ("add", "sub", "mul", "div"):
+    if not decay.is_constant or decay in written or not decay.is_(ops.Add, ops.Sub, ops.Mul, ops.Div):
         return False
     exact = evaluate(rebuild(decay, [build.constant(evaluate(arg).to(torch.float64)) for arg in decay.args]))
     return bool(((evaluate(decay) - exact).abs() > _MOST_DRIFT * (1 - exact.abs()).abs()).any())

@@ -1,13 +1,14 @@
 """Makes a negative index fail wherever PyTorch raises. A file's lookups would count it from the table's end."""
 
-from seqx.exporter.ir import build
+from dataclasses import replace
+
+from seqx.exporter.ir import build, ops
+from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, walk
 from seqx.exporter.ir.rewrite import Graph, rebuild, transform
-from seqx.exporter.ir.torch_source import evaluate
 from seqx.runtime.manifest import POSITION, State
 
 _RAISING_CALLS = ("embedding", "index_select", "gather")
-_KEEP_SIGN = ("view", "reshape", "narrow", "flip", "expand", "concat", "add")
 _OUTSIDE_ANY_TABLE = 2**31 - 1
 _POSITION_INPUT = State(POSITION, "int64", ()).past
 
@@ -22,23 +23,22 @@ def wraps(lookup: Node) -> bool:
 
 
 def _guarded(old: Node, node: Node) -> Node | None:
-    if node.op == "scan":
-        body = node.attrs[0]
-        done = transform(body.results, {}, _guarded)
-        results = tuple(done[result] for result in body.results)
-        return None if results == body.results else rebuild(node, node.args, body.changed({}, results))
-    if node.op not in ("gather", "gather_elements") or wraps(old) or _never_negative(ids := node.args[1]):
+    if scan := node.as_(ops.Scan):
+        done = transform(scan.inner, {}, _guarded)
+        results = tuple(done[result] for result in scan.inner)
+        return None if results == scan.inner else replace(scan, body=scan.body.changed({}, results))(*node.args)
+    if not node.is_(ops.Lookup) or wraps(old) or _never_negative(ids := node.args[1]):
         return None
-    return rebuild(node, [node.args[0], build.apply("where", build.apply("lt", ids, 0), _OUTSIDE_ANY_TABLE, ids)])
+    return rebuild(node, [node.args[0], ops.Where.of(ops.Lt.of(ids, 0), _OUTSIDE_ANY_TABLE, ids)])
 
 
 def _never_negative(ids: Node) -> bool:
     def is_source(node: Node) -> bool:
-        return node.is_constant or node.op not in _KEEP_SIGN
+        return node.is_constant or not node.is_(ops.Layout, ops.Add)
 
     def is_safe(node: Node) -> bool:
         if node.is_constant:
             return bool((evaluate(node) >= 0).all())
-        return node.op in ("iota", "argmax", "argmin") or (node.op == "input" and node.attrs[0] == _POSITION_INPUT)
+        return node.is_(ops.Iota, ops.PlaceOfExtreme) or build.input_name(node) == _POSITION_INPUT
 
     return all(map(is_safe, filter(is_source, walk([ids], stop=is_source))))

@@ -3,13 +3,10 @@
 A shift becomes a slice of the lengthened sequence. Anything else becomes a choice by position.
 """
 
-from seqx.exporter.ir import build
-from seqx.exporter.ir.axes import narrow_arguments, source_axes
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import TIME, is_static, tidy
 from seqx.exporter.ir.node import Node
-from seqx.exporter.ir.rewrite import Graph
-
-_HARMLESS = {"div": 1, "remainder": 1, "fmod": 1, "gather": 0, "gather_elements": 0}  # as the second argument
+from seqx.exporter.ir.rewrite import Graph, cut_along
 
 
 def expose_shifts(graph: Graph) -> Graph:
@@ -17,9 +14,9 @@ def expose_shifts(graph: Graph) -> Graph:
 
 
 def _expose(node: Node) -> Node | None:
-    if node.op != "concat":
+    if not (joined := node.as_(ops.Concat)):
         return None
-    axis, short = node.attrs[0], node.args[-1]
+    axis, short = joined.axis, node.args[-1]
     missing = tidy(TIME - short.shape[axis])
     if not is_static(missing) or missing <= 0 or not is_static(*(part.shape[axis] for part in node.args[:-1])):
         return None
@@ -31,21 +28,21 @@ def _expose(node: Node) -> Node | None:
         return None
     head = build.unexpanded(head)
     if head.shape[axis] > 1:
-        head = build.gather(head, build.apply("minimum", build.iota(TIME), missing - 1), axis)
+        head = build.gather(head, ops.Minimum.of(build.iota(TIME), missing - 1), axis)
     return build.expand(_at_first(head, padded, axis, missing), node.shape)
 
 
 def _at_first(value: Node | int, x: Node, axis: int, count: int) -> Node:
     """`x` with the value in its first steps."""
-    early = build.apply("lt", build.iota(TIME), count)
-    return build.apply("where", build.view(early, [0 if a == axis else None for a in range(x.rank)]), value, x)
+    early = ops.Lt.of(build.iota(TIME), count)
+    return ops.Where.of(build.view(early, [0 if a == axis else None for a in range(x.rank)]), value, x)
 
 
 def _before_trimming(x: Node, axis: int) -> Node | None:
-    if x.op == "view":
-        source = _before_trimming(x.args[0], x.attrs[0][axis])
-        return source and build.view(source, x.attrs[0])
-    is_trimmed = x.op == "narrow" and x.attrs[:2] == (axis, 0) and x.attrs[3] == 1 and x.args[0].shape[axis] == TIME
+    if (view := x.as_(ops.View)) and (inner := view.axes[axis]) is not None:
+        source = _before_trimming(x.args[0], inner)
+        return source and view(source)
+    is_trimmed = x.op == ops.Narrow(axis, 0, x.shape[axis]) and x.args[0].shape[axis] == TIME
     return x.args[0] if is_trimmed else None
 
 
@@ -53,19 +50,19 @@ def _lengthened(x: Node, axis: int, missing: int, done: dict[Node, Node | None])
     """The sequence with arbitrary values put before it, to its full length."""
     if x not in done:
         done[x] = None
-        if x.op == "narrow" and x.attrs[0] == axis and x.attrs[3] == 1 and is_static(x.attrs[1]):
-            lacking = max(missing - x.attrs[1], 0)
-            start = x.attrs[1] + lacking - missing
+        if (cut := x.as_(ops.Narrow)) and (cut.axis, cut.step) == (axis, 1) and is_static(cut.start):
+            lacking = max(missing - cut.start, 0)
+            start = cut.start + lacking - missing
             done[x] = build.narrow(build.pad(x.args[0], axis, lacking, 0), axis, start, start + TIME)
-        elif x.args and (sources := source_axes(x, axis)):
+        elif x.args and (sources := x.op.source_axes(x, axis)):
             args = [a if s is None else _lengthened(a, s, missing, done) for a, s in zip(x.args, sources, strict=True)]
             if None not in args:
-                done[x] = narrow_arguments(x, axis, _harmless(x, list(filter(None, args)), sources, missing), TIME)
+                done[x] = cut_along(x, axis, _harmless(x, list(filter(None, args)), sources, missing), TIME)
     return done[x]
 
 
 def _harmless(node: Node, args: list[Node], sources: list[int | None], missing: int) -> list[Node]:
     """An arbitrary integer divisor or index could stop the run, although its result is dropped."""
-    if node.op not in _HARMLESS or args[1].dtype.is_floating_point or (axis := sources[1]) is None:
+    if not node.is_(ops.Division, ops.Lookup) or args[1].dtype.is_floating_point or (axis := sources[1]) is None:
         return args
-    return [args[0], _at_first(_HARMLESS[node.op], args[1], axis, missing)]
+    return [args[0], _at_first(int(node.is_(ops.Division)), args[1], axis, missing)]

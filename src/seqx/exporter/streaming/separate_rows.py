@@ -6,12 +6,12 @@ batch axis, until it meets a value that has one already.
 
 from dataclasses import replace
 
-from seqx.exporter.ir import build, recurrent
-from seqx.exporter.ir.axes import can_stack, stack_node, stack_scan
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import BATCH, axes_with
+from seqx.exporter.ir.flow import NotStreamable
 from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph, rebuild
-from seqx.exporter.streaming.follow_time import NotStreamable
+from seqx.exporter.ir.stacking import stack_scan
 
 _SHARED = "uses a position or state that all rows of a batch share, in a way that seqx cannot follow"
 
@@ -38,16 +38,16 @@ def separate_rows(graph: Graph, rowless: dict[Node, Node]) -> Graph:
 
 
 def _stacked(node: Node, args: list[Node], flags: list[bool]) -> Node:
-    result = stack_scan(node, args, flags, BATCH) if node.op == "scan" else None
-    if result is None and not can_stack(node, flags):
+    result = stack_scan(scan, args, flags, BATCH) if (scan := node.as_(ops.Scan)) else None
+    if result is None and not node.op.can_stack(node, flags):
         raise NotStreamable(node, _SHARED)
-    return result or stack_node(node, args, flags, BATCH)
+    return result or node.op.stack(node, args, flags, BATCH)
 
 
 def _merged(node: Node, args: list[Node], flags: list[bool]) -> Node:
-    if node.op == "scan":
-        return _merged_scan(node, args, flags)
-    if node.op not in {*build.ELEMENTWISE, "expand", "matmul"} or BATCH not in node.shape:
+    if scan := node.as_(ops.Scan):
+        return _merged_scan(node, scan, args, flags)
+    if not node.is_(ops.Elementwise, ops.Expand, ops.Matmul) or BATCH not in node.shape:
         raise NotStreamable(node, _SHARED)
     batch = node.shape.index(BATCH)
 
@@ -60,9 +60,9 @@ def _merged(node: Node, args: list[Node], flags: list[bool]) -> Node:
     return rebuild(node, [with_batch(arg) if flag else arg for arg, flag in zip(args, flags, strict=True)])
 
 
-def _merged_scan(node: Node, args: list[Node], flags: list[bool]) -> Node:
+def _merged_scan(node: Node, scan: ops.Scan, args: list[Node], flags: list[bool]) -> Node:
     """The same treatment for the body, whose items and fixed values gain the axis."""
-    body, rowless, new_args = node.attrs[0], {}, []
+    body, rowless, new_args = scan.body, {}, []
     for parameter, arg, flag in zip(body.parameters, args, flags, strict=True):
         if flag and parameter in body.carries:
             raise NotStreamable(node, _SHARED)
@@ -70,4 +70,4 @@ def _merged_scan(node: Node, args: list[Node], flags: list[bool]) -> Node:
             rowless[parameter] = build.variable((BATCH, *parameter.shape), parameter.dtype)
         new_args.append(build.move_axis(arg, 0, 1) if flag and parameter in body.items else arg)
     results = separate_rows(Graph((), body.results), rowless).outputs
-    return recurrent.scan(new_args, body.changed(rowless, results), node.attrs[1])
+    return replace(scan, body=body.changed(rowless, results))(*new_args)

@@ -8,12 +8,14 @@ import torch
 
 from seqx.exporter.capture.lowerings.registry import lowers
 from seqx.exporter.capture.tensors import Refusal
-from seqx.exporter.ir import build
-from seqx.exporter.ir.build import apply
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import Dim, floor_div, is_static
 from seqx.exporter.ir.node import Node
 
-_FORMULAS = {"Add": "add", "Mul": "mul", "FloatTrueDiv": "div", "IntTrueDiv": "div", "FloatPow": "pow", "Pow": "pow"}
+_FORMULAS = {"Add": ops.Add, "Mul": ops.Mul, "Pow": ops.Pow, "FloatPow": ops.Pow}
+_FORMULAS |= {"FloatTrueDiv": ops.Div, "IntTrueDiv": ops.Div}
+
+Kind = type[ops.Elementwise]
 
 
 def number(value: Any, dtype: torch.dtype) -> Node:
@@ -29,75 +31,74 @@ def number(value: Any, dtype: torch.dtype) -> Node:
         return parts[0]
     if kind not in _FORMULAS:
         raise Refusal(f"computes {value} from a size, which seqx cannot translate. Compute it with tensors")
-    return reduce(partial(apply, _FORMULAS[kind]), parts)
+    return reduce(_FORMULAS[kind].of, parts)
 
 
-def binary(op: str, x: Any, y: Any) -> Node:
+def binary(op: Kind, x: Any, y: Any) -> Node:
     dtype = (x if isinstance(x, Node) else y).dtype
-    if dtype is torch.float16 and op in ("mul", "div", "floor_divide") and not isinstance(y, Node):
+    if dtype is torch.float16 and op in (ops.Mul, ops.Div, ops.FloorDivide) and not isinstance(y, Node):
         return build.cast(binary(op, build.cast(x, torch.float32), y), dtype)  # PyTorch keeps the number's digits
-    if dtype is torch.bool and op in ("add", "mul"):
-        op = "logical_or" if op == "add" else "logical_and"
-    return apply(op, number(x, dtype), number(y, dtype))
+    if dtype is torch.bool and op in (ops.Add, ops.Mul):
+        op = ops.LogicalOr if op is ops.Add else ops.LogicalAnd
+    return op.of(number(x, dtype), number(y, dtype))
 
 
 def _scaled(y: Any, alpha: Any) -> Any:
-    return y if alpha == 1 else binary("mul", y, alpha) if isinstance(y, Node) else y * alpha
+    return y if alpha == 1 else binary(ops.Mul, y, alpha) if isinstance(y, Node) else y * alpha
 
 
-def _rounding(op: str, x: Node, decimals: int = 0) -> Node:
+def _rounding(op: Kind, x: Node, decimals: int = 0) -> Node:
     if not x.dtype.is_floating_point:
         return x
     if not decimals:
-        return apply(op, x)
+        return op.of(x)
     wide, scale = build.cast(x, torch.promote_types(x.dtype, torch.float32)), 10.0 ** abs(decimals)
-    there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
-    return apply(back, apply(op, apply(there, wide, scale)), scale)
+    there, back = (ops.Mul, ops.Div) if decimals > 0 else (ops.Div, ops.Mul)
+    return back.of(op.of(there.of(wide, scale)), scale)
 
 
 @lowers("rsqrt", 0)
 def _rsqrt(x: Node) -> Node:
-    return apply("reciprocal", apply("sqrt", x))
+    return ops.Reciprocal.of(ops.Sqrt.of(x))
+
+
+def _float_test(op: Kind, x: Node) -> Node:
+    return op.of(x) if x.dtype.is_floating_point else build.full(False, x.shape, torch.bool)
+
+
+# A function of one or two numbers needs only its class. A lowering further down takes the place of this one.
+for _op in ops.members(ops.Unary):
+    lowers(_op.name, 0)(partial(_rounding, _op) if issubclass(_op, ops.Rounding) else _op.of)
+for _op in (*ops.members(ops.Binary), ops.LogicalAnd, ops.LogicalOr, ops.LogicalXor):
+    lowers(_op.name, 0)(partial(binary, _op))
+for _op in (ops.IsNaN, ops.IsInf):
+    lowers(_op.name)(partial(_float_test, _op))
+lowers("add", 0)(lambda x, y, alpha=1: binary(ops.Add, x, _scaled(y, alpha)))
+lowers("sub", 0)(lambda x, y, alpha=1: binary(ops.Sub, x, _scaled(y, alpha)))
+lowers("rsub", 0)(lambda x, y, alpha=1: binary(ops.Sub, y, binary(ops.Mul, x, alpha)))
+lowers("logical_not")(lambda x: ops.LogicalNot.of(build.cast(x, torch.bool)))
 
 
 @lowers("pow", 0)
 def _power(x: Any, y: Any) -> Node:
     # PyTorch takes a root, which differs at -inf.
     if isinstance(y, float) and abs(y) == 0.5 and x.dtype is not torch.float16:
-        return apply("sqrt", x) if y > 0 else _rsqrt(x)
-    return binary("pow", x, y)
-
-
-def _float_test(op: str, x: Node) -> Node:
-    return apply(op, x) if x.dtype.is_floating_point else build.full(False, x.shape, torch.bool)
-
-
-for _name in build.UNARY - {"softplus"}:
-    lowers(_name, 0)(partial(_rounding if _name in ("floor", "ceil", "round") else apply, _name))
-for _name in ("mul", "maximum", "minimum", "remainder", "fmod", "floor_divide"):
-    lowers(_name, 0)(partial(binary, _name))
-for _name in ("isnan", "isinf"):
-    lowers(_name)(partial(_float_test, _name))
-lowers("add", 0)(lambda x, y, alpha=1: binary("add", x, _scaled(y, alpha)))
-lowers("sub", 0)(lambda x, y, alpha=1: binary("sub", x, _scaled(y, alpha)))
-lowers("rsub", 0)(lambda x, y, alpha=1: binary("sub", y, binary("mul", x, alpha)))
-lowers("logical_not")(lambda x: apply("logical_not", build.cast(x, torch.bool)))
-for _name in ("logical_and", "logical_or", "logical_xor"):
-    lowers(_name, 0)(partial(binary, _name))
+        return ops.Sqrt.of(x) if y > 0 else _rsqrt(x)
+    return binary(ops.Pow, x, y)
 
 
 @lowers("trunc", 0)
 def _truncate(x: Node) -> Node:
-    return apply("where", apply("lt", 0, x), _rounding("floor", x), _rounding("ceil", x))
+    return ops.Where.of(ops.Lt.of(0, x), _rounding(ops.Floor, x), _rounding(ops.Ceil, x))
 
 
 @lowers("div true_divide", 0)
 def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Node:
     if rounding_mode != "trunc":
-        return binary("floor_divide" if rounding_mode else "div", x, y)
+        return binary(ops.FloorDivide if rounding_mode else ops.Div, x, y)
     if (x if isinstance(x, Node) else y).dtype.is_floating_point:
-        return _truncate(binary("div", x, y))
-    return binary("floor_divide", binary("sub", x, binary("fmod", x, y)), y)
+        return _truncate(binary(ops.Div, x, y))
+    return binary(ops.FloorDivide, binary(ops.Sub, x, binary(ops.Fmod, x, y)), y)
 
 
 def _stand_in(value: Any) -> Any:
@@ -107,23 +108,23 @@ def _stand_in(value: Any) -> Any:
     return value if is_static(value) else 1 if value.is_integer else 1.0
 
 
-def _compare(op: str, swap: bool, negate: bool, x: Node, y: Any) -> Node:
+def _compare(op: Kind, swap: bool, negate: bool, x: Node, y: Any) -> Node:
     dtype = torch.result_type(_stand_in(x), _stand_in(y))
-    result = apply(op, *[number(x, dtype), number(y, dtype)][:: -1 if swap else 1])
-    return apply("logical_not", result) if negate else result
+    result = op.of(*[number(x, dtype), number(y, dtype)][:: -1 if swap else 1])
+    return ops.LogicalNot.of(result) if negate else result
 
 
-for _name, _op in {"eq": "eq", "ne": "eq", "lt": "lt", "gt": "lt", "le": "le", "ge": "le"}.items():
+for _name, _op in {"eq": ops.Eq, "ne": ops.Eq, "lt": ops.Lt, "gt": ops.Lt, "le": ops.Le, "ge": ops.Le}.items():
     lowers(_name)(partial(_compare, _op, _name in ("gt", "ge"), _name == "ne"))
 
 
 @lowers("softplus")
 def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
-    scaled = apply("mul", x, beta)
-    smooth = apply("div", apply("softplus", scaled), beta)
+    scaled = ops.Mul.of(x, beta)
+    smooth = ops.Div.of(ops.Softplus.of(scaled), beta)
     # From here on softplus(x) rounds to x, so the threshold changes nothing.
     is_moot = beta == 1 and threshold >= (37 if x.dtype is torch.float64 else 17)
-    return smooth if is_moot else apply("where", apply("lt", threshold, scaled), x, smooth)
+    return smooth if is_moot else ops.Where.of(ops.Lt.of(threshold, scaled), x, smooth)
 
 
 @lowers("where", 1)
@@ -132,10 +133,10 @@ def _where(condition: Node, x: Any = None, y: Any = None) -> Node:
         raise Refusal("makes a tensor whose size depends on values. Use the three-argument torch.where")
     default = torch.float32 if isinstance(x, float) or isinstance(y, float) else torch.int64
     dtype = next((value.dtype for value in (x, y) if isinstance(value, Node)), default)
-    return apply("where", build.cast(condition, torch.bool), number(x, dtype), number(y, dtype))
+    return ops.Where.of(build.cast(condition, torch.bool), number(x, dtype), number(y, dtype))
 
 
-lowers("masked_fill")(lambda x, mask, value: apply("where", mask, number(value, x.dtype), x))
+lowers("masked_fill")(lambda x, mask, value: ops.Where.of(mask, number(value, x.dtype), x))
 lowers("clone detach alias lift_fresh lift_fresh_copy to _to_copy type_as contiguous resolve_conj resolve_neg")(
     lambda x, *args, **options: x
 )
@@ -169,4 +170,4 @@ def _arange(*bounds: Any, **options: Any) -> Node:
         raise Refusal("takes a fractional arange over a size. Scale an integer arange instead")
     start, stop, step = (int(value) if isinstance(value, float) else value for value in (start, stop, step))
     count = floor_div((stop - start) * (1 if step > 0 else -1) + abs(step) - 1, abs(step))
-    return apply("add", apply("mul", build.iota(count), step), start)
+    return ops.Add.of(ops.Mul.of(build.iota(count), step), start)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from seqx.exporter.capture.tensors import Refusal
-from seqx.exporter.ir import build
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import product
 from seqx.exporter.ir.node import Node
 
@@ -38,7 +38,7 @@ def _arrange(x: Node, labels: Labels, wanted: Sequence[str | None]) -> Node:
 
 
 def _sum_unless(x: Node, labels: Labels, needed: set[str]) -> Node:
-    return build.reduce("sum", x, [axis for axis, label in enumerate(labels) if label not in needed])
+    return ops.Sum.over(x, [axis for axis, label in enumerate(labels) if label not in needed])
 
 
 def _contract(x: Node, labels: Labels, y: Node, others: Labels, needed: set[str]) -> tuple[Node, Labels]:
@@ -50,7 +50,7 @@ def _contract(x: Node, labels: Labels, y: Node, others: Labels, needed: set[str]
     x, y = _sum_unless(x, labels, {*needed, *summed}), _sum_unless(y, others, {*needed, *summed})
     kept = [label for label in dict.fromkeys(labels + others) if label in needed]
     if not summed:
-        return build.apply("mul", _arrange(x, labels, kept), _arrange(y, others, kept)), kept
+        return ops.Mul.of(_arrange(x, labels, kept), _arrange(y, others, kept)), kept
     # The other free axes broadcast as batch axes, so nothing is merged that a later pass would have to unpick.
     rows = [label for label in kept if label not in others][-1:] or ["row"]
     columns = [label for label in kept if label not in labels][-1:] or ["column"]

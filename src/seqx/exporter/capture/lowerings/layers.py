@@ -12,65 +12,67 @@ from seqx.exporter.capture.lowerings.registry import LOWERINGS, lowers
 from seqx.exporter.capture.lowerings.shapes import axis_list, flatten
 from seqx.exporter.capture.sizes import holds
 from seqx.exporter.capture.tensors import Refusal
-from seqx.exporter.ir import build, recurrent
-from seqx.exporter.ir.build import apply
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.node import Node
 
 _BEYOND_ANY_TABLE = 2**47
 
 
-def _reduction(op: str, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
-    if op.startswith("arg") and dim is None:
+def _reduction(op: type[ops.Reduction], x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
+    if issubclass(op, ops.PlaceOfExtreme) and dim is None:
         x = flatten(x)
     axes = axis_list(x, dim)
-    result = build.reduce(op, x, axes)
+    result = op.over(x, axes)
     return result if keepdim else build.squeeze(result, *axes)
 
 
-for _name in build.REDUCTIONS:
-    lowers(_name, None if _name.startswith("arg") else 0)(partial(_reduction, _name))
-for _name in ("softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum"):
-    lowers(_name, 0)(lambda x, dim, *args, op=_name, **options: build.along(op.lstrip("_"), x, dim % x.rank))
+for _op in ops.members(ops.Reduction):
+    lowers(_op.name, None if issubclass(_op, ops.PlaceOfExtreme) else 0)(partial(_reduction, _op))
+for _op in ops.members(ops.AlongAxis):
+    lowers(_op.name, 0)(lambda x, dim, *args, op=_op, **options: op(dim % x.rank)(x))
+lowers("_softmax", 0)(LOWERINGS["softmax"])
+lowers("_log_softmax", 0)(LOWERINGS["log_softmax"])
 
 
 @lowers("cumprod", 0)
 def _cumprod(x: Node, dim: int, dtype: Any = None) -> Node:
-    return recurrent.running(partial(apply, "mul"), x, dim % x.rank, 1, "it is a cumulative product")
+    return build.running(ops.Mul.of, x, dim % x.rank, 1, why_unfused="it is a cumulative product")
 
 
-def _running_extreme(op: str, x: Node, dim: int) -> list[Node]:
-    axis, why = dim % x.rank, f"it is a running {op}"
+def _running_extreme(op: type[ops.Binary], x: Node, dim: int) -> list[Node]:
+    axis, why = dim % x.rank, f"it is a running {op.name}"
 
-    def running(step: str, values: Node, start: Any) -> Node:
-        return recurrent.running(partial(apply, step), values, axis, start, why)
+    def running(step: type[ops.Binary], values: Node, start: Any) -> Node:
+        return build.running(step.of, values, axis, start, why_unfused=why)
 
     def mirrored(values: Node) -> Node:
         """So that integers always start from -2**63, which unlike 2**63 - 1 survives a manifest read as float64."""
-        return apply("sub", -1, values) if op == "minimum" else values
+        return ops.Sub.of(-1, values) if op is ops.Minimum else values
 
     if x.dtype.is_floating_point:
-        values = running(op, x, math.inf if op == "minimum" else -math.inf)
-        is_record = apply("logical_or", apply("eq", x, values), apply("isnan", x))
+        values = running(op, x, math.inf if op is ops.Minimum else -math.inf)
+        is_record = ops.LogicalOr.of(ops.Eq.of(x, values), ops.IsNaN.of(x))
     else:
         x = build.cast(x, torch.int64)
-        values = mirrored(running("maximum", mirrored(x), -(2**63)))
-        is_record = apply("eq", x, values)
+        values = mirrored(running(ops.Maximum, mirrored(x), -(2**63)))
+        is_record = ops.Eq.of(x, values)
     places = build.view(build.iota(x.shape[axis]), [0 if other == axis else None for other in range(x.rank)])
-    return [values, running("maximum", apply("where", is_record, places, 0), 0)]
+    return [values, running(ops.Maximum, ops.Where.of(is_record, places, 0), 0)]
 
 
-lowers("cummax")(partial(_running_extreme, "maximum"))
-lowers("cummin")(partial(_running_extreme, "minimum"))
+lowers("cummax")(partial(_running_extreme, ops.Maximum))
+lowers("cummin")(partial(_running_extreme, ops.Minimum))
 
 
 @lowers("logcumsumexp", 0)
 def _logcumsumexp(x: Node, dim: int) -> Node:
     def log_add_exp(total: Node, item: Node) -> Node:
-        high, low = apply("maximum", total, item), apply("minimum", total, item)
-        summed = apply("add", high, apply("softplus", apply("sub", low, high)))
-        return apply("where", apply("isinf", high), high, summed)
+        high, low = ops.Maximum.of(total, item), ops.Minimum.of(total, item)
+        summed = ops.Add.of(high, ops.Softplus.of(ops.Sub.of(low, high)))
+        return ops.Where.of(ops.IsInf.of(high), high, summed)
 
-    return recurrent.running(log_add_exp, x, dim % x.rank, -math.inf, recurrent.LOGCUMSUMEXP)
+    why = "it is a logcumsumexp, which needs a running maximum"
+    return build.running(log_add_exp, x, dim % x.rank, -math.inf, why_unfused=why, adds_logarithms=True)
 
 
 @lowers("matmul mm bmm mv dot")
@@ -82,7 +84,7 @@ def _matmul(a: Node, b: Node) -> Node:
 @lowers("linear")
 def _linear(x: Node, weight: Node, bias: Node | None = None) -> Node:
     result = _matmul(x, build.view(weight, range(weight.rank)[::-1]))
-    return result if bias is None else apply("add", result, bias)
+    return result if bias is None else ops.Add.of(result, bias)
 
 
 lowers("einsum", 1)(lambda equation, operands, path=None: einsum(equation, operands))
@@ -91,10 +93,10 @@ lowers("einsum", 1)(lambda equation, operands, path=None: einsum(equation, opera
 def _look_up(table: Node, ids: Node, axis: int) -> Node:
     """Looking up the positions limits the length to the table's size."""
     source, shift = ids, 0
-    while source.op in ("view", "expand", "cast") or (source.op == "add" and build.fill_value(source.args[1])):
-        shift += build.fill_value(source.args[1]) if source.op == "add" else 0
+    while source.is_(ops.View, ops.Expand, ops.Cast) or (source.is_(ops.Add) and build.fill_value(source.args[1])):
+        shift += build.fill_value(source.args[1]) if source.is_(ops.Add) else 0
         source = source.args[0]
-    if source.op == "iota":
+    if source.is_(ops.Iota):
         holds(source.shape[0] + shift <= table.shape[axis])
     return build.gather(table, ids, axis)
 
@@ -115,10 +117,10 @@ def _index(x: Node, keys: Sequence[Node | None]) -> Node:
     flat = build.cast(used[0][1], torch.int64)
     for axis, key in used[1:]:
         place, size = build.cast(key, torch.int64), x.shape[axis]
-        flat = apply("add", apply("mul", flat, size), apply("remainder", place, size))
+        flat = ops.Add.of(ops.Mul.of(flat, size), ops.Remainder.of(place, size))
         # An index outside its own axis must not land inside the merged one.
-        fits = apply("logical_and", apply("le", -size, place), apply("lt", place, size))
-        flat = apply("where", fits, flat, _BEYOND_ANY_TABLE)
+        fits = ops.LogicalAnd.of(ops.Le.of(-size, place), ops.Lt.of(place, size))
+        flat = ops.Where.of(fits, flat, _BEYOND_ANY_TABLE)
     return _look_up(flatten(x, first, last), flat, first)
 
 
@@ -129,7 +131,7 @@ def _layer_norm(x: Node, shape: Any, weight: Any = None, bias: Any = None, eps: 
         build.full(default, flat.shape[-1:], x.dtype) if part is None else flatten(part)
         for part, default in ((weight, 1), (bias, 0))
     )
-    return build.reshape(build.layer_norm(flat, scale, shift, eps), x.shape)
+    return build.reshape(ops.LayerNorm(eps)(flat, scale, shift), x.shape)
 
 
 @lowers("conv1d conv2d conv3d")
@@ -154,16 +156,16 @@ def _conv(
     else:
         pads = tuple((side, side) for side in for_each_axis(padding))
     bias = bias or build.full(0, weight.shape[:1], x.dtype)
-    result = build.conv(build.to_rank(x, weight.rank), weight, bias, for_each_axis(stride), pads, dilations, groups)
+    result = ops.Conv(for_each_axis(stride), pads, dilations, groups)(build.to_rank(x, weight.rank), weight, bias)
     holds(result.shape[2] >= 1)
     return result if x.rank == weight.rank else build.squeeze(result, 0)
 
 
 def _recurrent_network(
-    kind: str, x: Node, states: Any, weights: list[Node], has_bias: bool, *options: Any
+    op: ops.Network, x: Node, states: Any, weights: list[Node], has_bias: bool, *options: Any
 ) -> list[Node]:
     layers, _, _, two_way, batch_first = options
-    states, directions = list(states) if kind == "lstm" else [states], 1 + two_way
+    states, directions = list(states) if isinstance(op, ops.Lstm) else [states], 1 + two_way
     if len(weights) != layers * directions * (2 + 2 * has_bias):
         raise Refusal("uses an LSTM with `proj_size`, which ONNX lacks. Write it as a loop over nn.LSTMCell")
     x, finals = build.move_axis(x, int(batch_first), 0), []
@@ -173,13 +175,13 @@ def _recurrent_network(
             own, weights = weights[: 2 + 2 * has_bias], weights[2 + 2 * has_bias :]
             own += [build.full(0, own[0].shape[:1], x.dtype)] * (4 - len(own))
             initial = [build.select(state, 0, layer * directions + backward) for state in states]
-            source = build.along("flip", x, 0) if backward else x
-            output, *final = recurrent.results(recurrent.rnn([source, *own, *initial], kind))
-            outputs.append(build.along("flip", output, 0) if backward else output)
+            source = ops.Flip(0)(x) if backward else x
+            output, *final = build.results(op(source, *own, *initial))
+            outputs.append(ops.Flip(0)(output) if backward else output)
             finals.append(final)
         x = build.concat(outputs, 2)
     return [build.move_axis(x, 0, int(batch_first)), *map(LOWERINGS["stack"], zip(*finals, strict=True))]
 
 
-for _name in ("gru", "lstm", "rnn_tanh", "rnn_relu"):
-    lowers(_name)(partial(_recurrent_network, _name))
+for _op in ops.members(ops.Network):
+    lowers(_op.name)(partial(_recurrent_network, _op()))

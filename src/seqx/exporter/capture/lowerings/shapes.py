@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import sympy
@@ -11,8 +11,8 @@ import torch
 from seqx.exporter.capture.lowerings.registry import lowers
 from seqx.exporter.capture.sizes import fits, holds
 from seqx.exporter.capture.tensors import Refusal
-from seqx.exporter.ir import build
-from seqx.exporter.ir.dims import Dim, floor_div, is_static, product, quotient, tidy, with_size
+from seqx.exporter.ir import build, ops
+from seqx.exporter.ir.dims import Dim, common_shape, floor_div, is_static, product, quotient, tidy, with_size
 from seqx.exporter.ir.node import Node
 
 
@@ -37,7 +37,7 @@ def flatten(x: Node, start_dim: int = 0, end_dim: int = -1) -> Node:
 def _expand(x: Node, shape: Sequence[Dim], implicit: bool = False) -> Node:
     x = build.to_rank(x, len(shape))
     wanted = tuple(have if size == -1 else size for size, have in zip(shape, x.shape, strict=True))
-    return build.expand(x, build.common_shape(wanted, x.shape))
+    return build.expand(x, common_shape(wanted, x.shape))
 
 
 @lowers("broadcast_in_dim")
@@ -64,7 +64,7 @@ lowers("t")(lambda x: build.view(x, range(x.rank)[::-1]))
 lowers("permute")(lambda x, dims: build.view(x, axis_list(x, dims)))
 lowers("unsqueeze")(lambda x, dim: build.unsqueeze(x, dim % (x.rank + 1)))
 lowers("squeeze")(lambda x, dim=None: build.squeeze(x, *(axis for axis in axis_list(x, dim) if x.shape[axis] == 1)))
-lowers("flip")(lambda x, dims: reduce(partial(build.along, "flip"), axis_list(x, dims), x))
+lowers("flip")(lambda x, dims: reduce(lambda y, axis: ops.Flip(axis)(y), axis_list(x, dims), x))
 
 
 def _clamp(index: Dim, size: Dim) -> Dim:

@@ -1,4 +1,4 @@
-"""`LinearRecurrence` for TorchScript files, where each call costs more than a step's arithmetic."""
+"""The functions that the ops' PyTorch forms call, as `torch_forms.NAME`. They stay within what TorchScript compiles."""
 
 import math
 
@@ -9,6 +9,7 @@ from torch import Tensor
 def blocked_recurrence(a: Tensor, b: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """`h = a * h + b` over [batch, time, channels], in a number of calls that grows with the root of the length.
 
+    In TorchScript each call costs more than a step's arithmetic.
     Time is cut into blocks that advance side by side: once from zero, to learn each one's start, and once from that.
     """
     length = b.shape[1]
@@ -35,3 +36,17 @@ def blocked_recurrence(a: Tensor, b: Tensor, state: Tensor) -> tuple[Tensor, Ten
         state = torch.addcmul(b[:, step], a[:, step], state)
         result[:, step] = state
     return result, state
+
+
+def running_log_sum_exp(total: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+    totals = torch.logaddexp(total, steps.logcumsumexp(0))
+    return totals[-1], totals
+
+
+def recurrence(a: Tensor, b: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """`h = a * h + b` along axis 0."""
+    states = []
+    for step in range(len(a)):
+        state = a[step] * state + b[step]
+        states.append(state)
+    return torch.stack(states), state

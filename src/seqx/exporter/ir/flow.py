@@ -1,0 +1,119 @@
+"""How a value lies in time, and what an op's `stream` rule works with.
+
+A rule gives the node for one chunk together with its `Flow`, so the two cannot disagree. All that is known about a
+value's timing belongs in the `Flow`: a rule reads its arguments' flows, and states its own.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from seqx.exporter.ir.dims import TIME, Dim, axes_with, is_static, tidy
+from seqx.exporter.ir.node import Node
+
+LOOKS_AHEAD = "looks ahead in time"
+MIXES_STEPS = f"mixes steps, so it {LOOKS_AHEAD}"
+
+
+class NotStreamable(Exception):
+    def __init__(self, node: Node, what: str) -> None:
+        culprit = f"`{node.origin.call or node.op.name}` at {node.origin}" if node.origin.line else f"the {node.op}"
+        super().__init__(f"{culprit} {what}")
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Time is on one axis, and a chunk that starts at step p holds its part from p on."""
+
+    axis: int
+    length: Dim = TIME  # more than the chunk's, where it has a history in front
+    inner: Dim = 1  # where a reshape merged time with other axes: the size of those after it
+
+
+SO_FAR = Flow(-1)  # describes the sequence up to the chunk's end
+
+
+class Streamed(NamedTuple):
+    node: Node
+    flow: Flow | None  # None if it is the same in every chunk
+
+
+class Slot(NamedTuple):
+    """A state of the file: its value as the chunk begins, and a function that sets it for the next."""
+
+    value: Node
+    keep: "Keep"
+
+
+class Keep(Protocol):
+    def __call__(self, value: Node, /) -> None: ...
+
+
+class Slots(Protocol):
+    def carry(self, kind: str, initial: Node) -> Slot:
+        """A value that is `initial` in the first chunk."""
+
+    def cache(self, kind: str, steps: Node) -> Slot:
+        """Room for every step of a sequence [batch, time, ...]."""
+
+    def position(self) -> Node:
+        """How many steps came before this chunk."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    whole: Node  # as it is computed on a whole sequence
+    args: list[Node]  # for this chunk
+    flows: list[Flow | None]  # of the arguments
+    slots: Slots
+
+    @property
+    def node(self) -> Node:
+        """The op as it is, on the chunk's arguments."""
+        return self.whole if tuple(self.args) == self.whole.args else self.whole.op(*self.args)
+
+    @property
+    def axis(self) -> int | None:
+        """On which the result has time."""
+        return next(iter(axes_with(self.whole.shape, TIME)), None)
+
+    def refusal(self, what: str) -> NotStreamable:
+        return NotStreamable(self.whole, what)
+
+    def step_by_step(self, otherwise: str = MIXES_STEPS) -> Streamed:
+        """For an op that leaves time alone, which its `source_axes` show."""
+        if not any(self.flows):
+            raise self.refusal("depends on the length of the whole sequence")
+        sources = None if self.axis is None else self.whole.op.source_axes(self.whole, self.axis)
+        moving = [(flow, axis) for flow, axis in zip(self.flows, sources or (), strict=False) if flow]
+        if (
+            self.axis is None
+            or not moving
+            or any(f.axis != axis or f.inner != moving[0][0].inner for f, axis in moving)
+        ):
+            raise self.refusal(otherwise)
+        return Streamed(self.node, Flow(self.axis, moving[0][0].length, moving[0][0].inner))
+
+    def new_flow(self) -> Flow:
+        """For an op that has time although its arguments do not."""
+        if self.axis is None or not covers_chunk(self.whole.shape[self.axis]):
+            raise self.refusal("depends on the length of the whole sequence")
+        return Flow(self.axis, self.whole.shape[self.axis])
+
+    def last_along(self, axis: int) -> Flow:
+        """For an op along time: the flow of its last argument. No other may flow, nor share that axis."""
+        *others, flow = self.flows
+        if flow is None or flow.length != self.whole.args[-1].shape[axis] or any(others):
+            raise self.refusal(MIXES_STEPS)
+        return flow
+
+    def require_one_step_each(self, count: Dim, expected: list[Flow | None]) -> None:
+        """For a recurrent op, whose arguments must be plain sequences or have no time."""
+        if count != TIME:
+            raise self.refusal("does not take one step for each step of the input")
+        if self.flows != expected:
+            raise self.refusal(f"reads the whole sequence in each step, so it {LOOKS_AHEAD}")
+
+
+def covers_chunk(length: Dim) -> bool:
+    history = tidy(length - TIME)
+    return is_static(history) and history >= 0

@@ -1,0 +1,98 @@
+"""One definition for each op, with a family in each file. `base.Op` lists the rules.
+
+An op's rules build nodes of other ops, so these files use `ops` and `build` only inside their functions.
+"""
+
+# ruff: noqa: F401
+from typing import Any
+
+from seqx.exporter.ir.ops.base import MissingRule, Op, Whole
+from seqx.exporter.ir.ops.binary import (
+    Add,
+    Binary,
+    Commutative,
+    Div,
+    Division,
+    FloorDivide,
+    Fmod,
+    Maximum,
+    Minimum,
+    Mul,
+    Pow,
+    Remainder,
+    Sub,
+)
+from seqx.exporter.ir.ops.capturing import AtStep, Captured, Put, Take
+from seqx.exporter.ir.ops.elementwise import (
+    Cast,
+    Comparison,
+    Elementwise,
+    Eq,
+    IsInf,
+    IsNaN,
+    Le,
+    Logical,
+    LogicalAnd,
+    LogicalNot,
+    LogicalOr,
+    LogicalXor,
+    Lt,
+    Predicate,
+    Where,
+)
+from seqx.exporter.ir.ops.families import AsIs, Computing, OnAxis
+from seqx.exporter.ir.ops.fused import Fused, GeometricWeights
+from seqx.exporter.ir.ops.layers import Conv, LayerNorm, Matmul
+from seqx.exporter.ir.ops.layout import Alias, Concat, Expand, Flip, Layout, Narrow, Reshape, View
+from seqx.exporter.ir.ops.leaves import Constant, Input, Iota, Scalar, Size, Supplied, Variable
+from seqx.exporter.ir.ops.lookups import CacheWrite, Gather, GatherElements, Lookup
+from seqx.exporter.ir.ops.loops import Body, Group, Recurrence, Result, Scan, Several
+from seqx.exporter.ir.ops.networks import Gru, Lstm, Network, RnnRelu, RnnTanh
+from seqx.exporter.ir.ops.reductions import (
+    AlongAxis,
+    Amax,
+    Amin,
+    Argmax,
+    Argmin,
+    Cumsum,
+    LogSoftmax,
+    Mean,
+    PlaceOfExtreme,
+    Prod,
+    Reduction,
+    Softmax,
+    Sum,
+)
+from seqx.exporter.ir.ops.unary import (
+    Abs,
+    Acos,
+    Asin,
+    Atan,
+    Ceil,
+    Cos,
+    Cosh,
+    Erf,
+    Exp,
+    Floor,
+    Log,
+    Neg,
+    Reciprocal,
+    Relu,
+    Round,
+    Rounding,
+    Sigmoid,
+    Sign,
+    Silu,
+    Sin,
+    Sinh,
+    Softplus,
+    Sqrt,
+    Tan,
+    Tanh,
+    Unary,
+)
+
+
+def members(family: type[Op]) -> list[type[Any]]:
+    """The ops of a family, without the classes that only group them."""
+    return [op for kind in family.__subclasses__() for op in members(kind) or [kind] if not op.__name__.startswith("_")]

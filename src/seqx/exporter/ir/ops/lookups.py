@@ -1,0 +1,70 @@
+"""The ops that read or write at computed places."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import BATCH, TIME, Dim
+from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.ops.base import Op, Sources, Type, Whole
+from seqx.exporter.ir.ops.binary import Add
+from seqx.exporter.ir.ops.families import OnAxis
+from seqx.exporter.ir.targets import OnnxTarget, ScriptTarget
+
+
+class Lookup(Op):
+    """Takes a table and indices along one of its axes. A negative index counts from the end."""
+
+    axis: int
+
+    def onnx(self, node: Node, out: OnnxTarget) -> Any:
+        return out.writer.op(type(self).__name__, *out.values(node.args), axis=self.axis)
+
+
+class Gather(Lookup):
+    def result(self, table: Node, indices: Node) -> Type:
+        return (*table.shape[: self.axis], *indices.shape, *table.shape[self.axis + 1 :]), table.dtype
+
+    def source_axes(self, node: Node, axis: int) -> Sources:
+        count = node.args[1].rank
+        if self.axis <= axis < self.axis + count:
+            return [None, axis - self.axis]
+        return [axis if axis < self.axis else axis - count + 1, None]
+
+    def can_stack(self, node: Node, stacked: Sequence[bool]) -> bool:
+        return not all(stacked)
+
+    def stack(self, node: Node, args: Sequence[Node], stacked: Sequence[bool], count: Dim) -> Node:
+        return Gather(self.axis + 1)(*args) if stacked[0] else build.move_axis(self(*args), self.axis, 0)
+
+    def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
+        table, indices = args
+        return f"{table}[{':, ' * self.axis}{indices}]"
+
+
+class GatherElements(Lookup, OnAxis):
+    def result(self, table: Node, indices: Node) -> Type:
+        return indices.shape, table.dtype
+
+    def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
+        table, indices = args
+        return f"{table}.gather({self.axis}, {indices})"
+
+
+class CacheWrite(Whole):
+    """A cache [batch, capacity, ...] with steps [batch, time, ...] written from each row's position on."""
+
+    def result(self, cache: Node, steps: Node, positions: Node) -> Type:
+        return cache.shape, cache.dtype
+
+    def onnx(self, node: Node, out: OnnxTarget) -> Any:
+        cache, steps, _ = out.values(node.args)
+        places = Add.of(build.unsqueeze(node.args[-1], 1), build.iota(TIME))
+        rows = build.expand(build.unsqueeze(build.iota(BATCH), 1), places.shape)
+        indices = build.concat([build.unsqueeze(rows, 2), build.unsqueeze(places, 2)], 2)
+        return out.writer.op("ScatterND", cache, *out.translate([indices]), steps)
+
+    def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
+        cache, steps, positions = args
+        places = f"torch.arange(batch).unsqueeze(1), {positions}.unsqueeze(1) + torch.arange(time)"
+        return f"{cache}.index_put([{places}], {steps})"
