@@ -98,7 +98,7 @@ class Translator:
 
 def _partitions(nodes: list[Node]) -> dict[Node, list[Node]]:
     """For each slice that tiles a last axis with others, all of them in order. One Split can make them."""
-    found = {}
+    found: dict[Node, list[Node]] = {}
     for whole, slices in last_axis_slices(nodes).items():
         cuts = dict(
             sorted(((part, cut) for part, cut in slices.items() if cut.step == 1), key=lambda pair: pair[1].start)

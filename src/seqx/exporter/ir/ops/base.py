@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, dataclass_transform
 
 import torch
@@ -25,7 +25,7 @@ class MissingRule(NotImplementedError):
     """A pass asked an op for a rule that it does not have. That is a fault in seqx, not in the model."""
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Op:
     """Calling an op on nodes gives its node."""
 

@@ -71,8 +71,8 @@ class Cast(Elementwise):
     def __call__(self, *args: Node) -> Node:
         return Op.__call__(self, *args)
 
-    def result(self, x: Node) -> Type:
-        return x.shape, self.dtype
+    def result(self, *args: Node) -> Type:
+        return args[0].shape, self.dtype
 
     def simplified(self, x: Node) -> Node | None:
         if x.dtype is self.dtype:
