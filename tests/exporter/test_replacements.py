@@ -10,7 +10,13 @@ from mambapy.pscan import pscan
 from torch.nn import functional as F
 from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
-from seqx.exporter.capture import meanings
+import seqx
+from seqx.exporter.capture.equivalence import proof_for
+from seqx.idioms import replacements
+from seqx.idioms.replacements import geometric
+from seqx.idioms.replacements.chunk_scan import CHUNK_SCAN
+from seqx.idioms.replacements.entry import Replacement
+from seqx.idioms.replacements.linear_scan import LINEAR_SCAN, linear_scan
 
 CONFIG = types.SimpleNamespace(window=100_000, limit=torch.tensor(3000))
 
@@ -29,7 +35,7 @@ def positions(a):
 
 
 def is_a_scan(function):
-    return meanings.linear_scan_proof(function, [globals()])
+    return proof_for(LINEAR_SCAN, function, [globals()])
 
 
 @pytest.mark.parametrize("function", [doubling, pscan, lambda a, b: doubling(a.abs() * a.sign(), b)])
@@ -61,8 +67,26 @@ def test_a_scan_that_goes_another_way_at_the_models_width_is_not_replaced():
     def scan(a, b):
         return doubling(a, b) if b.shape[2] < 64 else doubling(a, b).clamp(-1e30, 1e30)
 
-    proof = meanings.linear_scan_proof(scan, [globals()])
+    proof = proof_for(LINEAR_SCAN, scan, [globals()])
     assert [proof.covers((torch.rand(2, 20, width, 4),) * 2, {}) for width in (32, 64)] == [True, False]
+
+
+class Doubles(torch.nn.Module):
+    def forward(self, x):
+        return doubling(x.sigmoid(), x)
+
+
+def test_a_new_replacement_is_one_entry(tmp_path, monkeypatch):
+    def for_doubling(candidate):
+        if candidate.name == "doubling":
+            yield Replacement(linear_scan, LINEAR_SCAN, "It is a plain loop.")
+
+    monkeypatch.setattr(replacements, "ENTRIES", (for_doubling,))
+    x = torch.randn(2, 37, 3, 4)
+    seqx.export(Doubles(), (x[:, :8],), tmp_path / "m.onnx")
+    session = seqx.Session(tmp_path / "m.onnx")
+    assert session.streamable and "It is a plain loop." in session.manifest.notes
+    torch.testing.assert_close(torch.from_numpy(session.run(x.numpy())), Doubles()(x))
 
 
 def weighting(logits, normalize=True, before=lambda logits: logits, after=lambda weights: weights, guard=1e-10):
@@ -79,7 +103,7 @@ def key_by_key(logits, normalize=True, window=math.inf):
 
 
 def is_a_weighting(function):
-    return meanings.weighting(0, True).proof_for(function, [globals()])
+    return proof_for(geometric.weighting(0, True), function, [globals()])
 
 
 def keys(x):
@@ -115,5 +139,5 @@ def test_a_chunked_scan_is_known_but_not_with_a_clamp():
     def clamped(x, *args, **kwargs):
         return mamba2_chunk_scan(x.clamp(-1e30, 1e30), *args, **kwargs)
 
-    assert meanings.CHUNK_SCAN.proof_for(mamba2_chunk_scan, [])
-    assert not meanings.CHUNK_SCAN.proof_for(clamped, [])
+    assert proof_for(CHUNK_SCAN, mamba2_chunk_scan, [])
+    assert not proof_for(CHUNK_SCAN, clamped, [])

@@ -12,7 +12,8 @@ import torch
 Namespace = dict[str, Any]
 
 _LIBRARIES = frozenset({"torch", "numpy", "sympy", "mpmath", "einops", "opt_einsum", *sys.stdlib_module_names})
-_OWN = ("seqx.exporter", "seqx.parity", "seqx.calling", "seqx.idioms.corrections", "seqx.idioms.encoders")
+_OWN = ("seqx.exporter", "seqx.parity", "seqx.calling", "seqx.idioms")
+_MODEL_PARTS = "seqx.idioms.stand_ins"  # a model is built of them, so they are captured as its own code is
 
 
 @cache
@@ -22,7 +23,7 @@ def is_library(module: str | None) -> bool:
 
 @cache
 def is_own(module: str | None) -> bool:
-    return str(module).startswith(_OWN)
+    return str(module).startswith(_OWN) and not str(module).startswith(_MODEL_PARTS)
 
 
 def is_model_code(namespace: Namespace) -> bool:

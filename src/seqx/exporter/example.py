@@ -10,7 +10,7 @@ import torch
 from seqx import calling
 from seqx.errors import InputError
 from seqx.exporter.ir import dims
-from seqx.exporter.use_cache import takes_use_cache
+from seqx.idioms.use_cache import without_cache
 from seqx.runtime.manifest import BATCH, TIME, Input, Route, Shape
 
 TimeAxis = int | Mapping[str, int | Shape | None]
@@ -42,9 +42,7 @@ class Example:
         values = tuple(found.values())
         length = next(v.shape[s.shape.index(TIME)] for s, v in zip(inputs, values, strict=True) if TIME in s.shape)
         example = cls(named, inputs, values, min(max(length, _SHORTEST_TRACE), max(max_length or 2**31, 2)))
-        if "use_cache" not in named and takes_use_cache(model, lambda: example.arguments(example.first_row())):
-            return replace(example, named=named | {"use_cache": False})
-        return example
+        return replace(example, named=without_cache(model, named, lambda: example.arguments(example.first_row())))
 
     @property
     def fixed_arguments(self) -> tuple[tuple[Route, Any], ...]:

@@ -12,6 +12,7 @@ import torch
 from seqx.calling.namespaces import Namespace, swapped
 
 EMPTY_ROWS, ROWS_ALONE = "empty-rows", "rows-alone"
+EPSILON = 1e-10  # the usual guard of a logarithm, which seqx's weighting has no need of
 
 
 def zero_empty_rows(weigh: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -25,6 +26,15 @@ def zero_empty_rows(weigh: Callable[..., torch.Tensor]) -> Callable[..., torch.T
     return adjusted
 
 
+def leaves_out_epsilon(adjustments: Iterable[str]) -> bool:
+    """Whether a file has seqx's weighting where its original has its own."""
+    return any(adjustment.startswith(EMPTY_ROWS) for adjustment in adjustments)
+
+
+def gives_seq_start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("seq_start") is not None
+
+
 def run_rows_alone(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """`seq_start` applies to batch rows, even if the function broadcasts it over heads."""
 
@@ -35,7 +45,7 @@ def run_rows_alone(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.T
 
             return attend(*map(pick, args), **{name: pick(value) for name, value in kwargs.items()})
 
-        if kwargs.get("seq_start") is None:
+        if not gives_seq_start(args, kwargs):
             return attend(*args, **kwargs)
         return torch.cat([run(row) for row in range(len(kwargs["seq_start"]))])
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from seqx.idioms.corrections import EMPTY_ROWS
+from seqx.idioms.corrections import EPSILON, leaves_out_epsilon
 from seqx.parity.comparison import distances
 from seqx.parity.original import Original
 from seqx.parity.schedule import Probe
@@ -22,7 +22,6 @@ _ERROR = 2.0**-20  # 8 to 16 units in the last place
 _MARGIN = 4
 _RANGE = 2.0**122  # near float32's ends, another order of work overflows or flushes to zero; every other run does too
 _MASK = 3e38  # the largest float is a mask, and no result
-_EPSILON = 1e-10
 # A value that is only moved and tested, as a sentinel is, has no rounding error.
 _EXACT = {
     "eq",
@@ -51,7 +50,7 @@ class Envelope:
         self._farthest = [np.zeros(output.shape, np.float32) for output in self._outputs]
         self._next_farthest = [np.zeros(output.shape, np.float32) for output in self._outputs]
         # The file says that its geometric weights leave out the original's epsilon, which large scores bring to light.
-        self._has_epsilon = probe.rescaled and any(a.startswith(EMPTY_ROWS) for a in original.manifest.adjustments)
+        self._has_epsilon = probe.rescaled and leaves_out_epsilon(original.manifest.adjustments)
         self.runs = 0
 
     def widen(self) -> None:
@@ -97,7 +96,7 @@ class _Rounding(TorchDispatchMode):
             value if parameter.is_write else tree_map_only(torch.Tensor, self._rounded, value)
             for value, parameter in zip(args, func._schema.arguments, strict=False)
         ]
-        if self._without_epsilon and name == "add" and isinstance(args[1], float) and 0 < args[1] <= _EPSILON:
+        if self._without_epsilon and name == "add" and isinstance(args[1], float) and 0 < args[1] <= EPSILON:
             args[1] = 0.0
         if name in _ANY_OF_EQUALS and args[0].dtype == torch.float32:
             args[0] = self._rounded(args[0], always=True) + 1e-30 * self._noise(args[0])

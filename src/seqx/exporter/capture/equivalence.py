@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,96 +16,15 @@ from torch import Tensor
 
 from seqx.calling import leaves
 from seqx.calling.namespaces import Namespace
-from seqx.exporter.capture.decisions import Coverage, Decision
+from seqx.exporter.capture.decisions import Coverage
 from seqx.exporter.capture.ledger import Call, Ledger, whole_operations
+from seqx.exporter.capture.levels import keeps_gaining_levels
 from seqx.exporter.capture.positions import numbers_that_meet_positions
+from seqx.idioms.replacements.entry import Meaning, Probe
 
 _SHORT_LENGTHS = (1, 2, 3, 4, 9)
 _FIRST_LONG, _GROWTH = 13, 5
 _MOST_OPERATIONS = 20_000
-
-
-@dataclass(frozen=True)
-class Probe:
-    """With nothing `expected`, it only serves to cross thresholds. `floor` is an error that never counts."""
-
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-    expected: Any = None
-    floor: float | None = None  # by default a share of the largest expected value
-
-    def run(self, function: Callable[..., Any], ledger: Ledger | None = None) -> bool:
-        arguments = [value.clone() if torch.is_tensor(value) else value for value in self.arguments]
-        if ledger:
-            ledger.inputs(_tensors((arguments, self.options)))
-        with ledger or nullcontext():
-            results = _tensors(function(*arguments, **self.options))
-        if ledger:
-            ledger.outputs(results)
-        wanted = _tensors(self.expected)
-        return not wanted or (len(results) == len(wanted) and all(map(self._is_close, results, wanted)))
-
-    def _is_close(self, got: Tensor, wanted: Tensor) -> bool:
-        floor = 2e-5 * wanted.abs().max().item() if self.floor is None else self.floor
-        return got.shape == wanted.shape and torch.allclose(got, wanted, rtol=1e-4, atol=floor)
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for _, leaf in leaves(value) if torch.is_tensor(leaf)]
-
-
-@dataclass(frozen=True)
-class Meaning:
-    """What a replacement computes. A long probe must let its first step bear on its last."""
-
-    short_probes: Callable[[int], Iterable[Probe]]
-    long_probes: Callable[[int], Iterable[Probe]]
-    longest: int
-    time_axes: tuple[int, ...]  # of each positional argument that is a sequence
-    excuses: Callable[[Decision], bool] = lambda decision: False
-
-    def proof_for(self, function: Callable[..., Any], namespaces: list[Namespace]) -> "Proof | None":
-        try:
-            with whole_operations():
-                glance = all(probe.run(function) for probe in self.short_probes(_SHORT_LENGTHS[-2]))
-                calls = glance and self._calls_on_probes(function, namespaces)
-        except Exception:  # a function of the same name that does another job
-            return None
-        return Proof(function, self.time_axes, calls) if calls else None
-
-    def _calls_on_probes(self, function: Callable[..., Any], namespaces: list[Namespace]) -> set[Call] | None:
-        """None unless it withstands them."""
-        coverage, live, numbers = Coverage(), set[Call](), set[float]()
-
-        def operations(probes: Iterable[Probe], length: int) -> int:
-            """How many they ran, or none if one failed."""
-            coverage.length, total = length, 1
-            for probe in probes:
-                ledger = Ledger(coverage)
-                if not probe.run(function, ledger) or _reads_values(ledger):
-                    return 0
-                live.update(ledger.live())
-                total += ledger.operations
-            return total
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            with numbers_that_meet_positions(namespaces, numbers):
-                return function(*args, **kwargs)
-
-        for length in _SHORT_LENGTHS:
-            if not operations(self.short_probes(length), length):
-                return None
-        for probe in (*self.short_probes(_SHORT_LENGTHS[1]), *self.long_probes(_SHORT_LENGTHS[-1])):
-            probe.run(watched)
-        shorter, length = _SHORT_LENGTHS[-1], _FIRST_LONG
-        earlier = operations(self.long_probes(shorter), shorter)
-        while earlier and (count := operations(self.long_probes(length), length)):
-            next_count = count * _GROWTH ** math.log(count / earlier, length / shorter)
-            if length == self.longest or next_count > _MOST_OPERATIONS:
-                undecided = [found for _, found in coverage.open_among(live) if not self.excuses(found)]
-                return live if not undecided and 2 * max(numbers, default=0) < length else None
-            shorter, length, earlier = length, min(length * _GROWTH, self.longest), count
-        return None
 
 
 @dataclass
@@ -125,7 +45,7 @@ class Proof:
         if key not in self._covered:
             ledger = Ledger()
             with whole_operations():
-                probe.run(self.function, ledger)
+                _passes(probe, self.function, ledger)
             self._covered[key] = ledger.live().keys() <= self.calls and not _reads_values(ledger)
         return self._covered[key]
 
@@ -133,6 +53,76 @@ class Proof:
         for axis in self.time_axes if torch.is_tensor(value) and value.dim() > 1 else ():
             value = value.narrow(axis, 0, min(value.shape[axis], _SHORT_LENGTHS[-1]))
         return value
+
+
+def proof_for(meaning: Meaning, function: Callable[..., Any], namespaces: list[Namespace]) -> Proof | None:
+    try:
+        with whole_operations():
+            glance = all(_passes(probe, function) for probe in meaning.short_probes(_SHORT_LENGTHS[-2]))
+            calls = glance and _calls_on_probes(meaning, function, namespaces)
+    except Exception:  # a function of the same name that does another job
+        return None
+    if not calls or (meaning.blanks and not keeps_gaining_levels(function, meaning.blanks)):
+        return None
+    return Proof(function, meaning.time_axes, calls)
+
+
+def _calls_on_probes(meaning: Meaning, function: Callable[..., Any], namespaces: list[Namespace]) -> set[Call] | None:
+    """None unless it withstands them."""
+    coverage, live, numbers = Coverage(), set[Call](), set[float]()
+
+    def operations(probes: Iterable[Probe], length: int) -> int:
+        """How many they ran, or none if one failed."""
+        coverage.length, total = length, 1
+        for probe in probes:
+            ledger = Ledger(coverage)
+            if not _passes(probe, function, ledger) or _reads_values(ledger):
+                return 0
+            live.update(ledger.live())
+            total += ledger.operations
+        return total
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with numbers_that_meet_positions(namespaces, numbers):
+            return function(*args, **kwargs)
+
+    for length in _SHORT_LENGTHS:
+        if not operations(meaning.short_probes(length), length):
+            return None
+    for probe in (*meaning.short_probes(_SHORT_LENGTHS[1]), *meaning.long_probes(_SHORT_LENGTHS[-1])):
+        _passes(probe, watched)
+    shorter, length = _SHORT_LENGTHS[-1], _FIRST_LONG
+    earlier = operations(meaning.long_probes(shorter), shorter)
+    while earlier and (count := operations(meaning.long_probes(length), length)):
+        next_count = count * _GROWTH ** math.log(count / earlier, length / shorter)
+        if length == meaning.longest or next_count > _MOST_OPERATIONS:
+            undecided = [
+                found for _, found in coverage.open_among(live) if not meaning.excuses(found.op, found.threshold)
+            ]
+            return live if not undecided and 2 * max(numbers, default=0) < length else None
+        shorter, length, earlier = length, min(length * _GROWTH, meaning.longest), count
+    return None
+
+
+def _passes(probe: Probe, function: Callable[..., Any], ledger: Ledger | None = None) -> bool:
+    arguments = [value.clone() if torch.is_tensor(value) else value for value in probe.arguments]
+    if ledger:
+        ledger.inputs(_tensors((arguments, probe.options)))
+    with ledger or nullcontext():
+        results = _tensors(function(*arguments, **probe.options))
+    if ledger:
+        ledger.outputs(results)
+    wanted = _tensors(probe.expected)
+    return not wanted or (len(results) == len(wanted) and all(map(partial(_is_close, probe), results, wanted)))
+
+
+def _is_close(probe: Probe, got: Tensor, wanted: Tensor) -> bool:
+    floor = 2e-5 * wanted.abs().max().item() if probe.floor is None else probe.floor
+    return got.shape == wanted.shape and torch.allclose(got, wanted, rtol=1e-4, atol=floor)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(value) if torch.is_tensor(leaf)]
 
 
 def _reads_values(ledger: Ledger) -> bool:

@@ -18,7 +18,6 @@ from seqx.calling.namespaces import Namespace, assigned, code_used, model_namesp
 from seqx.calling.preserving import Attributes
 from seqx.errors import ExportError, InputError, SeqxError
 from seqx.exporter import stages
-from seqx.exporter.capture import meanings
 from seqx.exporter.capture.interceptor import Interceptor
 from seqx.exporter.capture.ledger import Ledger, whole_operations
 from seqx.exporter.capture.location import error_line
@@ -69,7 +68,7 @@ class Recorder:
         code = self._warm_up()
         self.asks_if_compiling = any(part in _COMPILER_QUESTIONS for part, _ in code)
         self.substitutes, self._reach = Substitutes(code), Reach(code)
-        self._namespaces = [*model_namespaces(code), vars(meanings), vars(scans)]
+        self._namespaces = [*model_namespaces(code), *self.substitutes.plain_namespaces, vars(scans)]
         self._attributes = Attributes(model)
 
     def _warm_up(self) -> list[tuple[CodeType, Namespace]]:

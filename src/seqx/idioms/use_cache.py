@@ -1,4 +1,4 @@
-"""Tells whether a model's own cache can be turned off with `use_cache=False`. The file carries its own state."""
+"""Turns off a model's own cache where `use_cache=False` does that, as in transformers. The file carries the state."""
 
 import copy
 import inspect
@@ -11,8 +11,14 @@ from torch import nn
 from seqx import calling
 
 
-def takes_use_cache(model: nn.Module, arguments: Callable[[], Mapping[str, Any]]) -> bool:
-    """`arguments` gives those of one call, for the case that only a trial can tell."""
+def without_cache(
+    model: nn.Module, named: dict[str, Any], arguments: Callable[[], Mapping[str, Any]]
+) -> dict[str, Any]:
+    """The named arguments, with the cache off unless they set it. `arguments` gives those of a small trial call."""
+    return named | {"use_cache": False} if "use_cache" not in named and _takes_it(model, arguments) else named
+
+
+def _takes_it(model: nn.Module, arguments: Callable[[], Mapping[str, Any]]) -> bool:
     parameters = inspect.signature(model.forward).parameters
     if "use_cache" in parameters:
         return True
