@@ -11,10 +11,18 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass, ShapeInferencePass
+from onnx_ir.passes.common import (
+    IdentityEliminationPass,
+    InlinePass,
+    NameFixPass,
+    RemoveUnusedNodesPass,
+    ShapeInferencePass,
+)
 
 from seqx.errors import InputError
-from seqx.ops.signatures import DOMAIN, SIGNATURES, VERSION
+from seqx.ops.signatures import DOMAIN, SIGNATURES, VERSION, Signature
+
+_OPSET, _IR_VERSION = 17, 8
 
 # All that a definition does to its attributes in the condition of an `if`.
 _CONDITIONS: dict[str, Callable[..., int]] = {
@@ -37,14 +45,8 @@ def attach(model: ir.Model) -> None:
 
 
 def inline(model: ir.Model) -> None:
-    waiting = _fused_nodes(model)
-    for count, node in enumerate(waiting):
-        body = body_of(node.op_type)
-        waiting += [part for part in body if part.domain == DOMAIN]
-        _bind_attributes(body, node)
-        _resolve_branches(body)
-        # Branches that were apart may have used the same names.
-        ir.passes.Sequential(RemoveUnusedNodesPass(), NameFixPass())(ir.Model(body, ir_version=model.ir_version))
+    for count, node in enumerate(_fused_nodes(model)):
+        body = _specialized(node)
         _prefix_names(body, f"{node.outputs[0].name or count}/{node.op_type}/")
         ir.convenience.replace_all_uses_with(body.inputs, node.inputs)  # type: ignore[arg-type]
         _splice(node, body)
@@ -76,16 +78,20 @@ def _fused_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
 
 
+def _signature(name: str) -> Signature:
+    if name not in SIGNATURES:
+        raise InputError(f"This release has no op {DOMAIN}.{name}. The model may come from a newer seqx.")
+    return SIGNATURES[name]
+
+
 @functools.cache
 def _definition(name: str) -> onnx.FunctionProto:
     """The op as one function, its helpers inlined."""
-    if name not in SIGNATURES:
-        raise InputError(f"This release has no op {DOMAIN}.{name}. The model may come from a newer seqx.")
-    signature = SIGNATURES[name]
+    signature = _signature(name)
     module, _, attribute = signature.definition.partition(":")
     body = _flattened(getattr(importlib.import_module(f"seqx.ops.{module}"), attribute))
     body.opset_imports.clear()
-    body.opset_imports[""] = 17
+    body.opset_imports[""] = _OPSET
     if any(node.domain == DOMAIN for node in body):
         body.opset_imports[DOMAIN] = VERSION
     attributes = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in (*signature.integers, *signature.floats)]
@@ -95,15 +101,14 @@ def _definition(name: str) -> onnx.FunctionProto:
 def _flattened(script: Any) -> ir.Graph:
     body = ir.serde.deserialize_function(script.to_function_proto()).graph
     helpers = [ir.serde.deserialize_function(helper) for helper in _helpers(script)]
-    model = ir.Model(body, ir_version=8, functions=helpers)
+    model = ir.Model(body, ir_version=_IR_VERSION, functions=helpers)
     InlinePass()(model)
     for node in list(body.all_nodes()):
         # onnxscript casts each literal to the type that it meets. Ours are written in that type already.
         if node.op_type == "CastLike":
             node.op_type = "Identity"
             node.resize_inputs(1)
-    _drop_identities(body)
-    NameFixPass()(model)
+    ir.passes.Sequential(IdentityEliminationPass(), NameFixPass())(model)
     return body
 
 
@@ -113,27 +118,23 @@ def _helpers(script: Any) -> Iterator[onnx.FunctionProto]:
     return (value.to_function_proto() for value in vars(module).values() if isinstance(value, type(script)))
 
 
-def _drop_identities(body: ir.Graph) -> None:
-    for node in list(body.all_nodes()):
-        if node.op_type == "Identity" and not node.outputs[0].is_graph_output():
-            ir.convenience.replace_all_uses_with(node.outputs, node.inputs)  # type: ignore[arg-type]
-            assert node.graph is not None
-            node.graph.remove(node, safe=True)
-
-
-def _bind_attributes(body: ir.Graph, call: ir.Node) -> None:
-    for node in body.all_nodes():
-        for key, attribute in list(node.attributes.items()):
-            if attribute.ref_attr_name is not None:
-                given = call.attributes[attribute.ref_attr_name]
-                node.attributes[key] = ir.Attr(key, given.type, given.value)
+def _specialized(node: ir.Node) -> ir.Graph:
+    """What one node computes, in standard ops and with no branch. The passes see nothing else of its model."""
+    inputs = [ir.val(tensor.name) for tensor in _signature(node.op_type).inputs]
+    call = ir.Node(DOMAIN, node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs))
+    model = ir.Model(ir.Graph(inputs, call.outputs, nodes=[call], opset_imports={"": _OPSET}), ir_version=_IR_VERSION)
+    attach(model)
+    InlinePass()(model)
+    _resolve_branches(model.graph)
+    # Branches that were apart may have used the same names.
+    ir.passes.Sequential(IdentityEliminationPass(), RemoveUnusedNodesPass(), NameFixPass())(model)
+    return model.graph
 
 
 def _resolve_branches(body: ir.Graph) -> None:
     while branch := next((node for node in body.all_nodes() if node.op_type == "If"), None):
         taken = "then_branch" if _evaluate(branch.inputs[0]) else "else_branch"
         _splice(branch, branch.attributes[taken].as_graph())
-    _drop_identities(body)
 
 
 def _evaluate(value: ir.Value | None) -> int:
