@@ -79,13 +79,13 @@ class Doubles(torch.nn.Module):
 def test_a_new_replacement_is_one_entry(tmp_path, monkeypatch):
     def for_doubling(candidate):
         if candidate.name == "doubling":
-            yield Replacement(linear_scan, LINEAR_SCAN, "It is a plain loop.")
+            yield Replacement(linear_scan, LINEAR_SCAN, note="`{name}` is a plain loop.")
 
     monkeypatch.setattr(replacements, "ENTRIES", (for_doubling,))
     x = torch.randn(2, 37, 3, 4)
     seqx.export(Doubles(), (x[:, :8],), tmp_path / "m.onnx")
     session = seqx.Session(tmp_path / "m.onnx")
-    assert session.streamable and "It is a plain loop." in session.manifest.notes
+    assert session.streamable and "`doubling` is a plain loop." in session.manifest.notes
     torch.testing.assert_close(torch.from_numpy(session.run(x.numpy())), Doubles()(x))
 
 

@@ -37,7 +37,7 @@ class Reach:
         self._names = {name for name in named if isinstance(name, str)}
 
     def roots(self) -> dict[Any, Any]:
-        found = {("import", name): sys.modules[name] for name in self._names & sys.modules.keys()}
+        found: dict[Any, Any] = {("import", name): sys.modules[name] for name in self._names & sys.modules.keys()}
         for space in self._spaces:
             found |= {(id(space), name): value for name, value in self.within(space).items()}
         return found

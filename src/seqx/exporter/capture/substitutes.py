@@ -73,7 +73,7 @@ class Substitutes:
         (name, function, _), replacement, proof = accepted.candidate, accepted.replacement, accepted.proof
         if not replacement.takes(args, kwargs) or (proof and not _covers(proof, tracer, args, kwargs)):
             return function(*args, **kwargs)
-        self.notes[replacement.note] = None
+        self.notes[replacement.note.format(name=name)] = None
         if replacement.correction:
             self.adjustments[f"{replacement.correction}:{name}"] = None
         if tracer and replacement.correction == corrections.ROWS_ALONE:  # a loop over the rows would fix the batch

@@ -6,16 +6,7 @@ from functools import partial
 from typing import Any
 
 from seqx.idioms import stand_ins
-from seqx.idioms.replacements.entry import (
-    MAGNITUDES,
-    Candidate,
-    Meaning,
-    Probe,
-    Replacement,
-    noise,
-    recurrence_note,
-    sets_only,
-)
+from seqx.idioms.replacements.entry import MAGNITUDES, Candidate, Meaning, Probe, Replacement, noise, sets_only
 from seqx.idioms.stand_ins.functions import mamba_chunk_scan_combined
 
 _PROBED = ("chunk_size", "D", "dt_bias", "dt_softplus", "dt_limit", "initial_states", "return_final_states")
@@ -23,7 +14,7 @@ _PROBED = ("chunk_size", "D", "dt_bias", "dt_softplus", "dt_limit", "initial_sta
 
 def for_mamba2_chunk_scan(candidate: Candidate) -> Iterator[Replacement]:
     if candidate.name == "mamba2_chunk_scan":
-        yield Replacement(chunk_scan, CHUNK_SCAN, recurrence_note(candidate.name), _was_probed)
+        yield Replacement(chunk_scan, CHUNK_SCAN, _was_probed)
 
 
 def chunk_scan(*args: Any, **kwargs: Any) -> Any:

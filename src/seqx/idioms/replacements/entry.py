@@ -50,18 +50,14 @@ class Meaning:
 class Replacement:
     plain: Callable[..., Any]  # a Python function that is called as the original is. Its loops are captured.
     meaning: Meaning | None  # None where the plain form runs the original itself, so that there is nothing to prove
-    note: str
     takes: Callable[[tuple[Any, ...], dict[str, Any]], bool] = lambda args, kwargs: True  # other calls stay as they are
+    note: str = "`{name}` is exported as the plain recurrence that it computes."
     correction: str = ""  # the kind of correction that makes the original agree, if it needs one
 
 
 def sets_only(probed: Iterable[str], kwargs: dict[str, Any]) -> bool:
     """Whether a call sets no option that the probes leave alone."""
     return all(value is None or value is False for name, value in kwargs.items() if name not in probed)
-
-
-def recurrence_note(name: str) -> str:
-    return f"`{name}` is exported as the plain recurrence that it computes."
 
 
 def noise(*shape: int, seed: int = 0) -> Tensor:

@@ -23,17 +23,17 @@ from seqx.models.geometric import weigh  # by this name, which capture points at
 
 def for_seq_start(candidate: Candidate) -> Iterator[Replacement]:
     if "geometric" in candidate.name and "seq_start" in _parameters(candidate):
-        note = f"`seq_start` applies to each batch row; `{candidate.name}` is checked on rows run alone."
-        yield Replacement(run_rows_alone(candidate.function), None, note, gives_seq_start, ROWS_ALONE)
+        note = "`seq_start` applies to each batch row; `{name}` is checked on rows run alone."
+        yield Replacement(run_rows_alone(candidate.function), None, gives_seq_start, note, ROWS_ALONE)
 
 
 def for_weighting(candidate: Candidate) -> Iterator[Replacement]:
     if _parameters(candidate)[1:] == ["normalize"]:
         signature = inspect.signature(candidate.function)
-        note = f"A query with every key masked gives zeros; `{candidate.name}` is checked with such rows zeroed."
+        note = "A query with every key masked gives zeros; `{name}` is checked with such rows zeroed."
         for order in range(len(geometric.ORDERS)):
             meaning = weighting(order, bool(signature.parameters["normalize"].default))
-            yield Replacement(_plain_weighting(signature, order), meaning, note, correction=EMPTY_ROWS)
+            yield Replacement(_plain_weighting(signature, order), meaning, note=note, correction=EMPTY_ROWS)
 
 
 def weighting(order: int, normalizes: bool) -> Meaning:

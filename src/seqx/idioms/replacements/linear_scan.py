@@ -6,21 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqx.idioms.replacements.entry import (
-    MAGNITUDES,
-    Candidate,
-    Meaning,
-    Probe,
-    Replacement,
-    noise,
-    recurrence_note,
-    sets_only,
-)
+from seqx.idioms.replacements.entry import MAGNITUDES, Candidate, Meaning, Probe, Replacement, noise, sets_only
 
 
 def for_pscan(candidate: Candidate) -> Iterator[Replacement]:
     if candidate.name == "pscan":
-        yield Replacement(linear_scan, LINEAR_SCAN, recurrence_note(candidate.name), _was_probed)
+        yield Replacement(linear_scan, LINEAR_SCAN, _was_probed)
 
 
 def linear_scan(a: Tensor, b: Tensor) -> Tensor:
