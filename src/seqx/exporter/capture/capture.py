@@ -9,7 +9,7 @@ import torch
 from seqx import calling
 from seqx.calling.preserving import WeightGuard
 from seqx.errors import ExportError
-from seqx.exporter.capture.audit import Audit
+from seqx.exporter.capture.audit.limits import Audit
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
 from seqx.exporter.capture.sizes import Limits
 from seqx.exporter.example import Example

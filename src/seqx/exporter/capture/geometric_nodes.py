@@ -18,19 +18,19 @@ from seqx.ops.signatures import GEOMETRIC_ATTENTION
 _ATTEND = geometric.attend
 
 
-def _weigh(tracer: Tracer, logits: Tensor, order: int, normalize: bool) -> Tensor:
+def weigh_node(tracer: Tracer, logits: Tensor, order: int, normalize: bool) -> Tensor:
     with tracer.building("geometric weighting"):
         return tracer.wrap(ops.GeometricWeights(order, bool(normalize))(tracer.read(logits)))
 
 
-def _attend(tracer: Tracer, *args: Any, **kwargs: Any) -> Tensor:
+def attend_node(tracer: Tracer, *args: Any, **kwargs: Any) -> Tensor:
     named = inspect.signature(_ATTEND).bind(*args, **kwargs).arguments
     with tracer.building("geometric attention"):
         given = {name: tracer.read(value) if torch.is_tensor(value) else value for name, value in named.items()}
         return tracer.wrap(ops.Fused.of(GEOMETRIC_ATTENTION, **given))
 
 
-def _row_by_row(tracer: Tracer, name: str, function: FunctionType, *args: Any, **kwargs: Any) -> Tensor:
+def row_by_row(tracer: Tracer, name: str, function: FunctionType, *args: Any, **kwargs: Any) -> Tensor:
     """Trace the function on one row, then give what it did to every row."""
     rows = {}
 

@@ -7,9 +7,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from seqx.exporter.capture.loops.step_lists import Watched
+from seqx.exporter.capture.loops.steps import LoopRunner, Step, Steps
 from seqx.exporter.capture.sizes import SYMBOLIC
-from seqx.exporter.capture.step_lists import Watched
-from seqx.exporter.capture.steps import LoopRunner, Step, Steps
 from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import KEEPS_STATE, READS_A_VALUE
 from seqx.exporter.ir import ops
@@ -106,7 +106,7 @@ class Interceptor(TorchFunctionMode):
         if not self.runner.follows_time(input.shape[dim]):
             return NotImplemented
         with self.tracer.building("unbind"):
-            counts = self.tracer.read(input).op == "iota"
+            counts = self.tracer.read(input).is_(ops.Iota)
         self.tracer.ledger.counts_with_tensors |= counts
         return Steps(self.runner, input.shape[dim], lambda step: step if counts else self.slice_at(input, dim, step))
 

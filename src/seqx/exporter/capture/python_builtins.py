@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from seqx.exporter.capture.step_lists import Watched
-from seqx.exporter.capture.steps import LoopRunner, Step, Steps
+from seqx.exporter.capture.loops.step_lists import Watched
+from seqx.exporter.capture.loops.steps import LoopRunner, Step, Steps
 from seqx.exporter.capture.tensors import Traced
 
 _REDUCE = functools.reduce

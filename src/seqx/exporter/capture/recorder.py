@@ -21,10 +21,11 @@ from seqx.exporter import stages
 from seqx.exporter.capture.interceptor import Interceptor
 from seqx.exporter.capture.ledger import Ledger, whole_operations
 from seqx.exporter.capture.location import error_line
+from seqx.exporter.capture.loops.lift_loops import lift_loops
+from seqx.exporter.capture.loops.python_state import Reach
+from seqx.exporter.capture.loops.steps import LoopRunner
 from seqx.exporter.capture.python_builtins import reduce_in_python, symbolic_builtins
-from seqx.exporter.capture.python_state import Reach
 from seqx.exporter.capture.sizes import Sizes
-from seqx.exporter.capture.steps import LoopRunner
 from seqx.exporter.capture.substitutes import Substitutes
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.example import Example
@@ -32,7 +33,6 @@ from seqx.exporter.ir import build
 from seqx.exporter.ir.dims import BATCH, TIME, bind
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.rewrite import Graph
-from seqx.exporter.passes.lift_loops import lift_loops
 from seqx.idioms.encoders import without_shortcuts
 from seqx.models import scans
 from seqx.runtime.manifest import Route

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from seqx.calling.namespaces import Namespace, model_namespaces, swapped
 from seqx.exporter.capture.equivalence import Proof, proof_for
-from seqx.exporter.capture.geometric_nodes import _attend, _row_by_row, _weigh
+from seqx.exporter.capture.geometric_nodes import attend_node, row_by_row, weigh_node
 from seqx.exporter.capture.ledger import Ledger
 from seqx.exporter.capture.tracer import Tracer
 from seqx.idioms import corrections, replacements
@@ -59,8 +59,8 @@ class Substitutes:
     def installed(self, model: torch.nn.Module, ledger: Ledger, tracer: Tracer | None = None) -> Iterator[None]:
         """With no tracer, for a real run that the ledger can compare with a capture."""
         swaps: list[tuple[Any, Callable[..., Any]]] = [
-            (_ATTEND, ledger.as_one("attend", partial(_attend, tracer) if tracer else _ATTEND)),
-            (_WEIGH, ledger.as_one("weigh", partial(_weigh, tracer) if tracer else _WEIGH)),
+            (_ATTEND, ledger.as_one("attend", partial(attend_node, tracer) if tracer else _ATTEND)),
+            (_WEIGH, ledger.as_one("weigh", partial(weigh_node, tracer) if tracer else _WEIGH)),
             *((found.candidate.function, partial(self._call, found, tracer)) for found in self._accepted.values()),
         ]
         with ExitStack() as stack:
@@ -77,7 +77,7 @@ class Substitutes:
         if replacement.correction:
             self.adjustments[f"{replacement.correction}:{name}"] = None
         if tracer and replacement.correction == corrections.ROWS_ALONE:  # a loop over the rows would fix the batch
-            return _row_by_row(tracer, name, function, *args, **kwargs)
+            return row_by_row(tracer, name, function, *args, **kwargs)
         return replacement.plain(*args, **kwargs)
 
 

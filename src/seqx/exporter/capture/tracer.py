@@ -15,7 +15,7 @@ from seqx.errors import ExportError
 from seqx.exporter.capture.decompositions import DECOMPOSITIONS
 from seqx.exporter.capture.ledger import VALUE_READERS, Ledger
 from seqx.exporter.capture.location import Site, user_line, user_site
-from seqx.exporter.capture.loop import Loop, join_steps
+from seqx.exporter.capture.loops.record import Loop, join_steps
 from seqx.exporter.capture.lowerings import LOWERINGS, PROMOTING
 from seqx.exporter.capture.sizes import SYMBOLIC, Sizes
 from seqx.exporter.capture.tensors import Cell, Recipe, Refusal, Traced, write_through

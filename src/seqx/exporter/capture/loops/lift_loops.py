@@ -9,13 +9,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from seqx.errors import ExportError
-from seqx.exporter.capture.loop import Carried, Collected, Left, Loop, role
+from seqx.exporter.capture.loops.index_steps import StepIndexer, at_first_step, is_captured
+from seqx.exporter.capture.loops.record import Carried, Collected, Left, Loop, role
 from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.node import Node, coming_from, walk
 from seqx.exporter.ir.rewrite import Graph, substitute, transform
 from seqx.exporter.ir.unify import Unifier
-from seqx.exporter.passes.index_steps import StepIndexer, at_first_step, is_captured
 
 
 def lift_loops(graph: Graph, loops: Sequence[Loop], sizes: Sizes) -> Graph:

@@ -7,7 +7,7 @@ its other paths are traced for their limits. What stays in doubt is compared at 
 from dataclasses import replace
 
 from seqx.errors import ExportError
-from seqx.exporter.capture.comparing import Comparer, Disagreement
+from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
 from seqx.exporter.capture.ledger import Gap
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
 from seqx.exporter.capture.sizes import Limits

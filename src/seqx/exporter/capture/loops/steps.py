@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import torch
 
 from seqx.errors import ExportError
-from seqx.exporter.capture import appending
-from seqx.exporter.capture.iteration import Iteration
-from seqx.exporter.capture.loop import LONGEST_QUEUE, Loop
-from seqx.exporter.capture.python_state import Reach
+from seqx.exporter.capture.loops import appending
+from seqx.exporter.capture.loops.iteration import Iteration
+from seqx.exporter.capture.loops.python_state import Reach
+from seqx.exporter.capture.loops.record import LONGEST_QUEUE, Loop
+from seqx.exporter.capture.loops.step_lists import Missing, StepLists, Watched
 from seqx.exporter.capture.sizes import SYMBOLIC
-from seqx.exporter.capture.step_lists import Missing, StepLists, Watched
 from seqx.exporter.capture.tensors import Cell, Traced
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.ir import ops

@@ -6,7 +6,7 @@ A loop that is a few steps shorter than the sequence idles at its start instead,
 from dataclasses import dataclass
 
 from seqx.errors import ExportError
-from seqx.exporter.capture.loop import Loop
+from seqx.exporter.capture.loops.record import Loop
 from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import TIME, Dim, at_most, is_static, tidy

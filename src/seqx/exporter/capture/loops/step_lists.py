@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from seqx.calling.namespaces import is_model_code
 from seqx.exporter.capture.location import Site, instruction, user_line, user_site
-from seqx.exporter.capture.loop import LONGEST_QUEUE, Loop
+from seqx.exporter.capture.loops.record import LONGEST_QUEUE, Loop
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.ir.dims import tidy
 

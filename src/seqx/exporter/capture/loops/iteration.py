@@ -11,9 +11,9 @@ from typing import Any
 
 from seqx.calling.namespaces import is_library, is_own
 from seqx.exporter.capture.location import instruction, instructions
-from seqx.exporter.capture.loop import Loop
-from seqx.exporter.capture.python_state import Reach, Snapshot
-from seqx.exporter.capture.step_lists import StepLists
+from seqx.exporter.capture.loops.python_state import Reach, Snapshot
+from seqx.exporter.capture.loops.record import Loop
+from seqx.exporter.capture.loops.step_lists import StepLists
 
 
 class Iteration:

@@ -1,0 +1,1 @@
+"""Holds a trace to real runs of its model."""
