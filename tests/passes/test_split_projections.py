@@ -32,7 +32,7 @@ def test_a_projection_that_is_also_used_whole_is_left_alone():
 def random_graph(dice):
     product = build.matmul(dice.pointwise(sequence(3)), dice.weight(3, 400))
     whole = ops.Add.of(product, dice.weight(*dice.choice([(400,), (400,), (400,), ()]))) if dice.chance() else product
-    edges = sorted(dice.sample(range(0, 401, 50), dice.randint(2, 4)))
+    edges = sorted(dice.sample(range(0, 401, 80), dice.randint(2, 4)))
     return graph_of(*map(dice.pointwise, slices(whole, *edges)))
 
 

@@ -1,0 +1,1 @@
+from small_graphs import in_a_workspace  # noqa: F401
