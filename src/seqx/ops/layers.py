@@ -13,7 +13,7 @@ def causal_conv(x, weight, bias, past, silu: bool):
     windows = op.Gather(padded, op.Unsqueeze(steps, [1]) + taps, axis=1)
     y = op.ReduceSum(windows * weight, [2], keepdims=0) + bias
     if silu:
-        y = y * op.Sigmoid(y)
+        y = y / (op.Exp(-y) + 1.0)  # not Sigmoid, whose error near 0 is no smaller than elsewhere
     present = op.Slice(padded, op.Shape(x, start=1, end=2), op.Shape(padded, start=1, end=2), [1])
     return y, present
 

@@ -41,7 +41,7 @@ def _scan(step, A, drive, B, C, past):
 def _finish(scanned, skip, x, gate, gated: bool):
     y = scanned + op.Where(skip == 0.0, 0.0, skip * x)
     if gated:
-        y = y * (gate * op.Sigmoid(gate))
+        y = y * (gate / (op.Exp(-gate) + 1.0))  # not Sigmoid, whose error near 0 would show through a norm
     return y
 
 
