@@ -165,8 +165,8 @@ def test_a_permuted_op_does_the_same_in_another_layout(kind):
 @each([kind for kind in PLAIN if has(kind, "bounds")])
 def test_values_within_their_ranges_give_a_result_within_the_bounds(kind):
     for dice, node, feeds in samples(kind):
-        for _ in range(10):
-            ranges = [sorted(dice.choice([0, 1, 4]) * dice.uniform(-1, 2) for _ in range(2)) for _ in node.args]
+        for _ in range(20):
+            ranges = [sorted(dice.choice([0, 1, 1, 4]) * dice.uniform(-2, 2) for _ in range(2)) for _ in node.args]
             within = {
                 x: (3 * feeds[x]).clamp(*ends) if x.dtype.is_floating_point else feeds[x]
                 for x, ends in zip(node.args, ranges, strict=True)

@@ -59,6 +59,15 @@ def test_a_first_operand_that_is_not_neutral_stays(op, number):
     assert op.of(number, sequence(4)).args == (filled(number), sequence(4))
 
 
+def test_slices_of_slices_and_of_joins_keep_their_values():
+    for dice in map(Dice, range(20)):
+        x = dice.choice([sequence(12), build.concat([*x_and_y(), sequence(4, name="z")], 2)])
+        for _ in range(2):
+            start, stop = sorted(dice.sample(range(x.shape[2] + 1), 2))
+            assert_simplified_rightly(cut := ops.Narrow(2, start, stop, dice.randint(1, 2)), [x], dice)
+            x = cut(x)
+
+
 def random_call(dice, x):
     axis, size = dice.choice(list(enumerate(x.shape)))
     start = dice.randint(0, size - 1) if is_static(size) else dice.choice([0, size - 1])

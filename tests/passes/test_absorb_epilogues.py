@@ -48,6 +48,12 @@ def test_an_output_that_is_also_used_elsewhere_is_left_alone():
     assert_left_alone(absorb_epilogues, ops.Silu.of(y), y)
 
 
+def test_an_op_takes_no_second_silu_and_no_second_gate():
+    gate = ops.Silu.of(sequence(3, name="gate"))
+    once = absorb_epilogues(graph_of(ops.Silu.of(conv(sequence(3))[0]), ops.Mul.of(scan(sequence(3))[0], gate)))
+    assert_left_alone(absorb_epilogues, ops.Silu.of(once.outputs[0]), ops.Mul.of(once.outputs[1], gate))
+
+
 def test_a_skip_that_holds_a_zero_is_left_alone():
     x, skip = sequence(3), build.constant(torch.tensor([1.0, 0.0, 2.0]))
     assert_left_alone(absorb_epilogues, ops.Add.of(scan(x)[0], ops.Mul.of(x, skip)))

@@ -5,6 +5,7 @@ from small_graphs import (
     USUAL,
     assert_keeps_values,
     assert_left_alone,
+    assert_same_values,
     fused,
     graph_of,
     nodes_of,
@@ -52,6 +53,14 @@ def test_the_axes_of_the_decay_choose_the_op(shapes, expected):
     assert signature is expected
     assert all(build.input_name(build.unviewed(given[name])[0]) == name for name in ("x", "B", "C"))
     assert not nodes_of(graph, ops.Recurrence, ops.Exp)
+
+
+def test_the_softplus_and_the_bias_of_the_step_size_go_into_the_op():
+    dt, bias = sequence(3, name="dt"), weight(3)
+    graph = graph_of(*selective(build.unsqueeze(ops.Softplus.of(ops.Add.of(dt, bias)), 3), *factors(PER_CHANNEL)[1:]))
+    _, given = fused(after := fuse_selective_scans(graph))
+    assert (given["dt"], given["dt_bias"], given["softplus"]) == (dt, bias, 1)
+    assert_same_values(graph, after, [USUAL])
 
 
 def test_a_drive_without_the_step_size_is_left_alone():

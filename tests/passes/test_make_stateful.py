@@ -5,8 +5,11 @@ import torch
 from small_graphs import (
     Dice,
     assert_chunks_equal_one_pass,
+    assert_equal,
+    computed,
     convolved,
     delayed,
+    first_states,
     graph_of,
     sequence,
     states_of,
@@ -87,6 +90,17 @@ def test_what_reaches_back_becomes_state_with_the_batch_first(layer, rows):
     stateful = make_stateful(whole)
     assert {state.name: state.past.shape for state in stateful.states} == {k: (BATCH, *row) for k, row in rows.items()}
     assert_chunks_equal_one_pass(whole, stateful)
+
+
+def test_a_row_of_a_state_holds_only_its_own_row_of_a_merged_batch():
+    x = sequence(4)
+    graph, values = make_stateful(graph_of(merged_rows(x))), Dice(0).tensor(3, 2, 4)
+
+    def state_after(rows):
+        sizes = {BATCH: len(rows), TIME: 2}
+        return computed(graph.roots, {x: rows} | first_states(graph, sizes), sizes)[-1]
+
+    assert_equal(state_after(values), torch.cat([state_after(row) for row in values.split(1)]))
 
 
 def test_a_state_is_named_after_its_module():
