@@ -70,6 +70,9 @@ FOLLOWED = {
     "a number that is only shown": checked(
         lambda x: (is_compiling() or str(x.mean().item()), x.exp().log1p())[1] * 0 + x
     ),
+    "a copy by layout": lambda x: (x.mT.contiguous() if x.mT.stride(-1) != 1 else x.mT).mT * 1,
+    "a clamp by layout": lambda x: x * 1 if x.mT.is_contiguous() and x.shape[1] > 1 else x.clamp(-FAR, FAR),
+    "a batch that was squeezed": lambda x: y[None].exp() if (y := x.sin().squeeze(0)).dim() == 2 else y.exp(),
     "the same at batch 1": lambda x: x[0].clamp(-FAR, FAR)[None] if len(x) == 1 else x.clamp(-FAR, FAR),
     "the same at length 1": lambda x: x.relu() if x.shape[1] == 1 else torch.where(x > 0, x, 0).cumsum(1),
 }
@@ -113,6 +116,8 @@ REFUSED = {
     "digits of a shape": lambda x: x * 2 if len(str(x.shape)) > 26 else x * 3,
     "a write through unfold": writing(lambda y: y.unfold(2, 1, 1).clamp_(-1e20, 1e20)),
     "a write through a view that only batch 1 has": writing(lambda y: y.transpose(0, 2).flatten(1).clamp_(-1e20, 1e20)),
+    "a window by layout": lambda x: (x[:, -700:] if x.mT.stride(1) == 1 else x).sum(1),
+    "a window for plain tensors": lambda x: (x if torch.overrides.has_torch_function((x,)) else x[:, -700:]).sum(1),
     "a write through NumPy": write_through_numpy,
 }
 
@@ -140,6 +145,7 @@ LIMITED = {
         (1, 4096, None),
     ),
     "no clamp at length 1": (lambda x: x * 1 if x.shape[1] == 1 else x.clamp(-1e20, 1e20), (2, None, None)),
+    "a count that is at least 1": (lambda x: x / max(x.shape[1] - 1, 1), (2, None, None)),
     "a wide batch at length 1": (lambda x: -x if x.shape[1] == 1 and len(x) > 64 else x * 1, (1, None, 64)),
     "the length's type": (lambda x: -x if type(x.shape[1]) is int and x.shape[1] > 9000 else x.exp(), (1, 9000, None)),
 }
@@ -150,7 +156,7 @@ def test_a_path_that_differs_at_some_sizes_becomes_a_limit(name, tmp_path):
     function, limits = LIMITED[name]
     manifest = export(function, tmp_path)[1]
     assert (manifest.min_length, manifest.max_length, manifest.max_batch) == limits
-    assert limits == (1, None, None) or "test_other_paths.py:" in manifest.notes[0]
+    assert (limits == (1, None, None)) == (not manifest.notes)
 
 
 def test_a_model_with_another_answer_for_one_step_does_not_stream(tmp_path):

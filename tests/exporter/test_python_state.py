@@ -22,6 +22,7 @@ TALLY = {"calls": 0}
 HOLDER = types.SimpleNamespace(inner=types.SimpleNamespace(calls=0))
 CURRENT = contextvars.ContextVar("calls")
 CALLS = 0
+WHOLE = torch.zeros(1)
 MAKERS = {}
 
 
@@ -130,6 +131,18 @@ def the_tail_of_a_list():
 def a_computed_name():
     globals()["COUNT_" + str(1)] = 0
     return lambda: globals().update({(name := "COUNT_" + str(1)): globals()[name] + 1}) or globals()[name]
+
+
+@maker
+def a_cached_list():
+    box = functools.lru_cache(lambda: [0])
+    return lambda: box().__setitem__(0, box()[0] + 1) or box()[0]
+
+
+@maker
+def a_tensor_through_numpy():
+    WHOLE.numpy()[0] = 0
+    return lambda: WHOLE.numpy().__iadd__(1)[0]
 
 
 @maker

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from seqx.exporter.capture.location import user_site
 from seqx.exporter.capture.loops.step_lists import Watched
 from seqx.exporter.capture.loops.steps import LoopRunner, Step, Steps
 from seqx.exporter.capture.sizes import SYMBOLIC
@@ -28,6 +29,7 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tuple(map(self._plain, args)), {key: self._plain(v) for key, v in (kwargs or {}).items()}
         name = _name_of(func)
+        self.tracer.ledger.visited.add(user_site())
         if self.tracer.loop and name in _MEASURES and args and isinstance(args[0], Traced):
             self.tracer.loop.measured.add(args[0].cell.node)
         if name in ("numpy", "tolist", "array", "format") and isinstance(args[0], Traced):
@@ -120,6 +122,9 @@ class Interceptor(TorchFunctionMode):
         if not (self.runner.follows_time(chunks) and chunks == input.shape[dim]):
             return NotImplemented
         return Steps(self.runner, chunks, lambda step: self.slice_at(input, dim, step).unsqueeze(dim))
+
+    def on_is_contiguous(self, x: torch.Tensor, **options: Any) -> bool:
+        return self.tracer.real(x).is_contiguous(**options)
 
     def on_contiguous(self, x: torch.Tensor, **options: Any) -> Any:
         return x if self.tracer.real(x).is_contiguous() else x.clone()

@@ -18,6 +18,7 @@ from seqx.exporter.capture.tensors import Traced
 
 VALUE_READERS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 _COPIES = ("clone", "_to_copy", "copy_", "cat", "concat", "stack", "_unsafe_view", "type_as", "dropout", "detach_")
+_CUTS = ("slice", "narrow", "split", "split_with_sizes", "tensor_split", "unfold")
 
 
 class Call(NamedTuple):
@@ -54,6 +55,7 @@ class Ledger(TorchDispatchMode):
         super().__init__()
         self._coverage, self._forced = coverage, forced or {}
         self.entries: dict[Call, Entry] = {}
+        self.visited: set[Site] = set()  # where the model computed or cut anything
         self.varying: set[Site] = set()  # where a size or the step index is an operand
         self.running = ""
         self.past_first_step = False
@@ -102,6 +104,8 @@ class Ledger(TorchDispatchMode):
             contents[0] = _NOTHING
         from_input, from_step = any(c.from_input for c in contents), any(c.from_step for c in contents)
         call = None if moves else Call(user_site(), name.rstrip("_"))
+        if call or name in _CUTS:
+            self.visited.add(call.site if call else user_site())
         if call and self._coverage:  # before an operation in place loses its operand
             self._coverage.note(call, call.op, args, kwargs, from_input)
         self.running = name

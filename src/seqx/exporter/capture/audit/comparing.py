@@ -12,7 +12,7 @@ from torch import Tensor
 from seqx.exporter import describe
 from seqx.exporter.capture.decisions import Coverage
 from seqx.exporter.capture.ledger import Call, Entry, Gap, Ledger
-from seqx.exporter.capture.location import is_deliberate
+from seqx.exporter.capture.location import Site, is_deliberate
 from seqx.exporter.capture.recorder import Recorder, Trace
 from seqx.exporter.ir import ops
 from seqx.exporter.ir.dims import BATCH, TIME
@@ -48,12 +48,14 @@ class Comparer:
         self._manifest = Manifest(describe.inputs_of(trace.graph, recorder.example, synthetic), ())
         self._explained: set[tuple[int, Call]] = set()  # the calls that differ at a batch, and do no harm
         self._paths: set[frozenset[Call]] = set()  # that the model was seen to take, and to agree on
+        self.visited: set[Site] = set()  # by the latest run that `compare` made
         self._failure = Exception()  # of the latest run that failed
         self._on_input = _reading_inputs(trace.graph.roots)
 
     def compare(self, batch: int, length: int) -> str | None:
         """Raises a Disagreement, or gives a doubt about greater lengths, or nothing."""
         run = self._run(self._draw(batch, length), length)
+        self.visited = run.ledger.visited if run else set()
         if run is None or not self._gap(run):
             return None
         return self._approaching(*self._explain(batch, length), batch, length)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from seqx.errors import ExportError
 from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
 from seqx.exporter.capture.ledger import Gap
+from seqx.exporter.capture.location import Site
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
 from seqx.exporter.capture.sizes import Limits
 from seqx.exporter.ir.dims import BATCH, TIME
@@ -27,6 +28,7 @@ class Audit:
         self._batch = recorder.example.batch
         self._doubts = {self._batch: list(trace.tracer.doubts.values())}  # by the batch at which they arise
         self.one_step_differs = False
+        self._traced_sites = set(trace.tracer.ledger.visited)
         self._special = set(trace.tracer.sizes.differ_at_one)
 
     def limits(self) -> Limits:
@@ -35,12 +37,8 @@ class Audit:
         self._refuse_reading_digits()
         if trace.way.compiling:
             self._follow(Way(guesses=True), self._batch)
-        if BATCH in self._special:
-            self._follow(Way(guesses=True, ones=frozenset([BATCH])), 1)
-        for batch in (self._batch, 1):
-            self._compare(batch, self._within(length))
-            if self._limits.min_length > 1 and (trace.way.compiling or (batch == 1 and BATCH in self._special)):
-                self._compare(batch, self._within(2 * self._limits.min_length), by_value=True)  # one path may cut
+        self._audit_batch(self._batch, length, has_own_path=trace.way.compiling)
+        self._audit_batch(1, length, has_own_path=trace.way.compiling or BATCH in self._special)
         if self._limits.min_length == 1:
             self._audit_one_step()
         for batch, doubts in self._doubts.items():
@@ -50,6 +48,26 @@ class Audit:
 
     def _within(self, length: int) -> int:
         return min(max(length, self._limits.min_length), self._limits.max_length or length + self._limits.min_length)
+
+    def _audit_batch(self, batch: int, length: int, has_own_path: bool) -> None:
+        follows = batch == 1 and BATCH in self._special
+        if follows:
+            self._follow(Way(guesses=True, ones=frozenset([BATCH])), 1)
+        self._compare(batch, self._within(length))
+        unseen = self._unseen()
+        if has_own_path:  # it may differ by a slice, which no ledger holds
+            self._compare(batch, self._within(max(length, 2 * self._limits.min_length)), by_value=True)
+        if unseen and batch == 1 and not follows:  # as when `squeeze` has dropped the batch
+            self._special.add(BATCH)
+            self._audit_batch(1, length, has_own_path=True)
+        elif unseen:
+            doubt = f"{unseen[0]} runs only when the model is not being traced, so its limits are unknown."
+            self._doubts.setdefault(batch, []).append(doubt)
+
+    def _unseen(self) -> list[Site]:
+        """Where the latest real run went and no trace did. Tests of values lead anywhere, and are compared instead."""
+        reads_values = self._trace.way.compiling or self._trace.tracer.ledger.counts_with_tensors
+        return [] if reads_values else sorted(self._comparer.visited - self._traced_sites, key=str)
 
     def _compare(self, batch: int, length: int, by_value: bool = False) -> None:
         try:
@@ -64,6 +82,8 @@ class Audit:
         try:
             for batch in (self._batch, 1):
                 self._comparer.compare(batch, 1)
+                if TIME in self._special:
+                    self._comparer.agree_at(batch, 1)
         except Disagreement as found:
             self.one_step_differs = True
             self._narrow(Limits(min_length=2, causes={"min_length": f"The length is at least 2. {found}"}))
@@ -132,6 +152,7 @@ class Audit:
 
     def _absorb(self, trace: Trace, batch: int, limits: Limits) -> Limits:
         self._doubts.setdefault(batch, []).extend(trace.tracer.doubts.values())
+        self._traced_sites |= trace.tracer.ledger.visited
         self._special |= trace.tracer.sizes.differ_at_one
         return limits
 

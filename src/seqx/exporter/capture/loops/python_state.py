@@ -74,7 +74,7 @@ class Snapshot:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             noted = {name: item for name, item in vars(value).items() if name not in Traced.__annotations__}
-            return self._mark(value) or id(value), noted
+            return self._mark(value) or (id(value), _few_values(value)), noted
         if (mark := self._mark(value)) is not None:
             return mark, {}
         if issubclass(kind, (dict, set, frozenset, *_SEQUENCES)):
@@ -165,6 +165,12 @@ def _contents(container: Any) -> tuple[Any, dict[Any, Any]]:
     return None, items | _attributes(container)
 
 
+def _few_values(tensor: torch.Tensor) -> str:
+    """Capture refuses a write to a real tensor, but cannot see one through NumPy. A counter is small."""
+    is_small = not isinstance(tensor, torch.nn.Parameter) and tensor.layout is torch.strided and tensor.numel() <= _MANY
+    return repr(tensor.tolist()) if is_small and tensor.is_cpu else ""
+
+
 def _held_by_function(function: FunctionType) -> dict[Any, Any]:
     cells = zip(function.__code__.co_freevars, map(gc.get_referents, function.__closure__ or ()), strict=True)
     held = {name: contents[0] for name, contents in cells if contents}
@@ -186,10 +192,10 @@ def _only_receives(value: Any) -> bool:
 
 def _held_by_object(value: Any) -> tuple[Any, dict[Any, Any]]:
     kind = type(value)
-    if attributes := _attributes(value):
-        held = attributes
-    else:  # slots, or fields in C
-        held = dict(enumerate(item for item in gc.get_referents(value) if item is not kind))
+    held = _attributes(value)
+    named = {id(kind), *map(id, held.values())}
+    others = [item for item in gc.get_referents(value) if id(item) not in named]  # slots, or fields in C
+    held |= dict(enumerate(item for item in others if type(item) is not dict or item.keys() != held.keys()))
     if not is_library(kind.__module__):
         return kind, held | {"__class__": kind}
     if kind.__module__.startswith("torch") or callable(value):
