@@ -145,7 +145,7 @@ LIMITED = {
         (1, 4096, None),
     ),
     "no clamp at length 1": (lambda x: x * 1 if x.shape[1] == 1 else x.clamp(-1e20, 1e20), (2, None, None)),
-    "a count that is at least 1": (lambda x: x / max(x.shape[1] - 1, 1), (2, None, None)),
+    "a count that is at least 1": (lambda x: x * max(x.shape[1] - 1, 1), (2, None, None)),
     "a wide batch at length 1": (lambda x: -x if x.shape[1] == 1 and len(x) > 64 else x * 1, (1, None, 64)),
     "the length's type": (lambda x: -x if type(x.shape[1]) is int and x.shape[1] > 9000 else x.exp(), (1, 9000, None)),
 }

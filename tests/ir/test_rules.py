@@ -139,7 +139,7 @@ def test_cutting_the_arguments_along_the_source_axes_cuts_the_result(kind):
     assert checked
 
 
-@each([kind for kind in PLAIN if kind is not ops.GeometricWeights])
+@each(PLAIN)
 def test_a_stacked_node_gives_each_case(kind):
     checked = 0
     for dice, node, feeds in samples(kind):

@@ -1,10 +1,20 @@
 import math
 
 import torch
-from small_graphs import USUAL, assert_keeps_values, assert_left_alone, fused, graph_of, sequence
+from small_graphs import (
+    USUAL,
+    assert_keeps_values,
+    assert_left_alone,
+    assert_same_values,
+    fused,
+    graph_of,
+    sequence,
+    states_of,
+)
 
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import BATCH, TIME
+from seqx.exporter.ir.node import walk_deep
 from seqx.exporter.passes.fuse_attention import fuse_attention, fuse_weights
 from seqx.ops.signatures import GEOMETRIC_ATTENTION, GEOMETRIC_WEIGHTS
 
@@ -88,12 +98,20 @@ def test_weights_of_any_rank_are_given_four_axes():
     assert graph.outputs[0].shape == (BATCH, TIME, TIME)
 
 
+def test_weights_within_a_loop_are_fused():
+    weigh = ops.GeometricWeights(1, False)
+    graph = graph_of(states_of(lambda h, x: weigh(ops.Add.of(h, x)), sequence(2, 3, 3)))
+    after = fuse_weights(graph)
+    assert not any(node.is_(ops.GeometricWeights) for node in walk_deep(after.roots))
+    assert_same_values(graph, after, [USUAL])
+
+
 def test_a_softmax_is_left_alone():
     assert_left_alone(fuse_weights, ops.Softmax(2)(sequence(TIME)))
 
 
 def random_weights(dice):
-    lead = dice.choice([(BATCH, 1), (BATCH, 2), (3, BATCH)])
+    lead = dice.choice([(), (BATCH,), (BATCH, 2), (2, BATCH, 3)])
     logits = build.graph_input("logits", (*lead, TIME, TIME), torch.float32)
     return graph_of(ops.GeometricWeights(dice.randint(0, 2), dice.chance())(dice.pointwise(logits)))
 

@@ -122,9 +122,9 @@ def attend(
 
 def weigh(logits: Tensor, order: int, normalize: bool) -> Tensor:
     """The op GeometricWeights."""
-    position = torch.arange(logits.shape[2], device=logits.device)[:, None]
+    position = torch.arange(logits.shape[-2], device=logits.device)[:, None]
     if order != 0:
-        logits = logits.masked_fill(torch.arange(logits.shape[3], device=logits.device) == position, float("-inf"))
+        logits = logits.masked_fill(torch.arange(logits.shape[-1], device=logits.device) == position, float("-inf"))
     return _share_out(_widened(logits), position, order, normalize).to(logits.dtype)
 
 

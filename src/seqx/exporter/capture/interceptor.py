@@ -32,7 +32,7 @@ class Interceptor(TorchFunctionMode):
         self.tracer.ledger.visited.add(user_site())
         if self.tracer.loop and name in _MEASURES and args and isinstance(args[0], Traced):
             self.tracer.loop.measured.add(args[0].cell.node)
-        if name in ("numpy", "tolist", "array", "format") and isinstance(args[0], Traced):
+        if name in ("numpy", "tolist", "array", "format"):
             return self._value_of(func, name, *args, **kwargs)
         handler = getattr(self, f"on_{name}", None)
         result = handler(*args, **kwargs) if handler else NotImplemented
@@ -45,12 +45,12 @@ class Interceptor(TorchFunctionMode):
     def _plain(self, value: Any) -> Any:
         return self.runner.lists.whole(value) if isinstance(value, Watched) else value
 
-    def _value_of(self, func: Any, name: str, x: Traced, *args: Any, **kwargs: Any) -> Any:
+    def _value_of(self, func: Any, name: str, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         with self.tracer.building(name):
             if name != "format" and not self.tracer.guesses and not self.tracer.is_constant(x):
                 self.tracer.refuse(READS_A_VALUE)
-            value = func(x.twin, *args, **kwargs)
-        if isinstance(value, np.ndarray):
+            value = func(self.tracer.real(x), *args, **kwargs)
+        if isinstance(value, np.ndarray) and isinstance(x, Traced):
             value.flags.writeable = False  # the graph would miss the write
         return value
 

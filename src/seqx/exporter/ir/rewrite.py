@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from seqx.exporter.ir.dims import Dim
 from seqx.exporter.ir.node import Node, coming_from, walk
-from seqx.exporter.ir.ops import Input, Op
+from seqx.exporter.ir.ops import Input, Op, Scan
 
 Rule = Callable[[Node], Node | None]
 
@@ -53,6 +53,17 @@ class Graph:
     def rewrite(self, rule: Rule) -> "Graph":
         """Offer each node to the rule, after its arguments."""
         return self.mapped(transform(self.roots, {}, lambda old, new: rule(new)))
+
+    def rewrite_deep(self, rule: Callable[[Node, Node], Node | None]) -> "Graph":
+        """Within loops too. The rule sees a node, and that node on its rewritten arguments."""
+
+        def enter(old: Node, node: Node) -> Node | None:
+            if not (scan := node.as_(Scan)):
+                return rule(old, node)
+            results = Graph((), scan.body.results).rewrite_deep(rule).outputs
+            return None if results == scan.inner else replace(scan, body=scan.body.changed({}, results))(*node.args)
+
+        return self.mapped(transform(self.roots, {}, enter))
 
     def replacing(self, rule: Rule) -> "Graph":
         """Like `rewrite`, for rules that count uses: they see the untouched graph, and build from its nodes."""

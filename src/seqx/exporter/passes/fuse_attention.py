@@ -23,7 +23,7 @@ def fuse_attention(graph: Graph) -> Graph:
 
 
 def fuse_weights(graph: Graph) -> Graph:
-    def rule(node: Node) -> Node | None:
+    def rule(_: Node, node: Node) -> Node | None:
         if not (op := node.as_(ops.GeometricWeights)):
             return None
         logits = build.cast(node.args[0], torch.float32)
@@ -32,7 +32,7 @@ def fuse_weights(graph: Graph) -> Graph:
         weights = ops.Fused.of(GEOMETRIC_WEIGHTS, logits=build.reshape(logits, shape), **flags)
         return build.cast(build.reshape(weights, node.shape), node.dtype)
 
-    return graph.rewrite(rule)
+    return graph.rewrite_deep(rule)
 
 
 def _as_options(masks: list[Node], shape: Shape) -> tuple[dict[str, int], Node] | None:

@@ -1,11 +1,9 @@
 """Makes a negative index fail wherever PyTorch raises. A file's lookups would count it from the table's end."""
 
-from dataclasses import replace
-
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, walk
-from seqx.exporter.ir.rewrite import Graph, rebuild, transform
+from seqx.exporter.ir.rewrite import Graph, rebuild
 from seqx.runtime.manifest import POSITION, State
 
 _RAISING_CALLS = ("embedding", "index_select", "gather")
@@ -14,7 +12,7 @@ _POSITION_INPUT = State(POSITION, "int64", ()).past
 
 
 def reject_negative_ids(graph: Graph) -> Graph:
-    return graph.mapped(transform(graph.roots, {}, _guarded))
+    return graph.rewrite_deep(_guarded)
 
 
 def wraps(lookup: Node) -> bool:
@@ -23,10 +21,6 @@ def wraps(lookup: Node) -> bool:
 
 
 def _guarded(old: Node, node: Node) -> Node | None:
-    if scan := node.as_(ops.Scan):
-        done = transform(scan.inner, {}, _guarded)
-        results = tuple(done[result] for result in scan.inner)
-        return None if results == scan.inner else replace(scan, body=scan.body.changed({}, results))(*node.args)
     if not node.is_(ops.Lookup) or wraps(old) or _never_negative(ids := node.args[1]):
         return None
     return rebuild(node, [node.args[0], ops.Where.of(ops.Lt.of(ids, 0), _OUTSIDE_ANY_TABLE, ids)])

@@ -71,7 +71,7 @@ class Step:
     __radd__ = __add__
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(self._compare(operator.ne, 0))
 
     def _compare(self, test: Callable[[Any, Any], Any], other: Any) -> Any:
         gap = self - other if isinstance(other, int | torch.SymInt | Step) else None

@@ -95,4 +95,5 @@ from seqx.exporter.ir.ops.unary import (
 
 def members(family: type[Op]) -> list[type[Any]]:
     """The ops of a family, without the classes that only group them."""
-    return [op for kind in family.__subclasses__() for op in members(kind) or [kind] if not op.__name__.startswith("_")]
+    found = (op for kind in family.__subclasses__() for op in members(kind) or [kind])
+    return [op for op in dict.fromkeys(found) if not op.__name__.startswith("_")]
