@@ -42,6 +42,13 @@ def assigns_data_in_a_loop(x):
     return torch.stack(ys, 1)
 
 
+def fills_gaps_from_the_second_step(x):
+    ys = [x[:, 0]]
+    for t in range(1, x.shape[1]):
+        ys.append(torch.where(x[:, t].isnan(), ys[-1], x[:, t]))
+    return torch.stack(ys, 1)
+
+
 def checked(then):
     """Reads a value, so that only its path for exporters can be traced."""
 
@@ -73,6 +80,7 @@ FOLLOWED = {
     "a copy by layout": lambda x: (x.mT.contiguous() if x.mT.stride(-1) != 1 else x.mT).mT * 1,
     "a clamp by layout": lambda x: x * 1 if x.mT.is_contiguous() and x.shape[1] > 1 else x.clamp(-FAR, FAR),
     "a batch that was squeezed": lambda x: y[None].exp() if (y := x.sin().squeeze(0)).dim() == 2 else y.exp(),
+    "no step at length 1": fills_gaps_from_the_second_step,
     "the same at batch 1": lambda x: x[0].clamp(-FAR, FAR)[None] if len(x) == 1 else x.clamp(-FAR, FAR),
     "the same at length 1": lambda x: x.relu() if x.shape[1] == 1 else torch.where(x > 0, x, 0).cumsum(1),
 }

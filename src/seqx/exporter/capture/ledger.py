@@ -35,7 +35,7 @@ class Entry:
     decides: bool = False
     counts_steps: bool = True  # it only did what, in a real run, Python does with the step index
     on_input: bool = False
-    late: bool = True  # it was made only in a loop's later steps
+    late: bool = True  # it was made only in steps that a sequence of length 1 does not have
     answers: set[Any] = field(default_factory=set)  # that it gave to Python
 
 
@@ -58,7 +58,7 @@ class Ledger(TorchDispatchMode):
         self.visited: set[Site] = set()  # where the model computed or cut anything
         self.varying: set[Site] = set()  # where a size or the step index is an operand
         self.running = ""
-        self.past_first_step = False
+        self.past_one_step = False
         self.counts_with_tensors = False  # as `for t in torch.arange(length)` does, which a real run reads in Python
         self.operations = self.largest = 0
         self._contents: WeakKeyDictionary[Any, _Contents] = WeakKeyDictionary()
@@ -131,7 +131,7 @@ class Ledger(TorchDispatchMode):
         entry.sources.update((place, maker) for place, part in enumerate(contents) for maker in part.makers)
         entry.counts_steps &= counts_steps
         entry.on_input |= any(part.from_input for part in contents)
-        entry.late &= self.past_first_step
+        entry.late &= self.past_one_step
         uses_step = any(part.from_step and not part.from_input for part in contents)
         if uses_step or any(isinstance(value, SYMBOLIC) for value in operands):
             self.varying.add(call.site)

@@ -18,7 +18,7 @@ from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.tensors import Cell, Traced
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.ir import ops
-from seqx.exporter.ir.dims import TIME, Dim, is_static, mentions, tidy
+from seqx.exporter.ir.dims import TIME, Dim, bind, is_static, mentions, tidy
 
 _MOST_STEPS = LONGEST_QUEUE + 3
 
@@ -183,9 +183,9 @@ class LoopRunner:
         with tracer.building("loop"):
             loop = tracer.loop = Loop(count, tracer.origin("loop"))
             iteration = Iteration(self.lists, self._reach, Counter([loop]), partial(self._mark, loop))
-        moved, repeats = None, False
+        moved, repeats, steps_at_one = None, False, tracer.sizes.hint(bind(count, {TIME: 1}))
         while len(loop.steps) < 3 or ((moved or loop.filling or not repeats) and len(loop.steps) < _MOST_STEPS):
-            loop.filling, tracer.ledger.past_first_step = False, bool(loop.steps)
+            loop.filling, tracer.ledger.past_one_step = False, len(loop.steps) >= steps_at_one
             yield Step(tracer, loop)
             moved, repeats = self._end_step(loop, iteration), appending.repeats(loop)
         if not repeats:
@@ -198,7 +198,7 @@ class LoopRunner:
             loop.is_last = True
             yield Step(tracer, loop)
             self._end_step(loop, None)
-        loop.finished, tracer.loop, tracer.ledger.past_first_step = True, None, False
+        loop.finished, tracer.loop, tracer.ledger.past_one_step = True, None, False
         tracer.loops.append(loop)
         with tracer.building("cat"):
             for place in appending.growing(loop):
