@@ -167,6 +167,15 @@ def test_a_path_that_differs_at_some_sizes_becomes_a_limit(name, tmp_path):
     assert (limits == (1, None, None)) == (not manifest.notes)
 
 
+def test_a_model_that_cannot_be_audited_is_refused(tmp_path):
+    def only_at_the_examples_length(x):
+        assert torch.overrides.has_torch_function((x,)) or x.shape[1] == 9
+        return x * 1
+
+    with pytest.raises(seqx.ExportError, match=r"test_other_paths\.py:\d+ when it is run again"):
+        export(only_at_the_examples_length, tmp_path)
+
+
 def test_a_model_with_another_answer_for_one_step_does_not_stream(tmp_path):
     manifest = export(LIMITED["no clamp at length 1"][0], tmp_path)[1]
     assert not manifest.streamable

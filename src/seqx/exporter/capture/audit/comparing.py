@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -49,13 +49,16 @@ class Comparer:
         self._explained: set[tuple[int, Call]] = set()  # the calls that differ at a batch, and do no harm
         self._paths: set[frozenset[Call]] = set()  # that the model was seen to take, and to agree on
         self.visited: set[Site] = set()  # by the latest run that `compare` made
-        self._failure = Exception()  # of the latest run that failed
+        self.runs = 0  # that `compare` could make
+        self.failure = Exception()  # of the latest run that failed
         self._on_input = _reading_inputs(trace.graph.roots)
 
     def compare(self, batch: int, length: int) -> str | None:
         """Raises a Disagreement, or gives a doubt about greater lengths, or nothing."""
-        run = self._run(self._draw(batch, length), length)
+        own = [tensor.cpu() for _, tensor in replace(self._recorder.example, length=length).tensors(batch)]
+        run = self._run(self._draw(batch, length), length) or self._run(own, length)
         self.visited = run.ledger.visited if run else set()
+        self.runs += run is not None
         if run is None or not self._gap(run):
             return None
         return self._approaching(*self._explain(batch, length), batch, length)
@@ -132,7 +135,7 @@ class Comparer:
         for other in [not answer] if is_test else map(type(answer), _EXTREMES[type(answer) is int]):
             forced = self._run(run.inputs, run.coverage.length, measured=True, forced={call: other})
             if forced is None:
-                harmless = not is_test or is_deliberate(self._failure)
+                harmless = not is_test or is_deliberate(self.failure)
             elif harmless := not is_test and forced.ledger.entries.keys() == run.ledger.entries.keys():
                 continue  # a number that is computed with, and chooses no path
             else:
@@ -199,7 +202,7 @@ class Comparer:
         try:
             return _Run(inputs, self._recorder.run(inputs, self._trace.routes, ledger), ledger, coverage, forced)
         except Exception as error:
-            self._failure = error
+            self.failure = error
             return None
 
     def _sizes_of(self, run: _Run) -> dict[Any, int]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from seqx.errors import ExportError
 from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
 from seqx.exporter.capture.ledger import Gap
-from seqx.exporter.capture.location import Site
+from seqx.exporter.capture.location import Site, error_line
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
 from seqx.exporter.capture.sizes import Limits
 from seqx.exporter.ir.dims import BATCH, TIME
@@ -39,6 +39,9 @@ class Audit:
             self._follow(Way(guesses=True), self._batch)
         self._audit_batch(self._batch, length, has_own_path=trace.way.compiling)
         self._audit_batch(1, length, has_own_path=trace.way.compiling or BATCH in self._special)
+        if not self._comparer.runs:
+            error = self._comparer.failure
+            raise ExportError(f"The model fails at {error_line(error)} when it is run again to be audited: {error!r}")
         if self._limits.min_length == 1:
             self._audit_one_step()
         for batch, doubts in self._doubts.items():
