@@ -70,6 +70,7 @@ FOLLOWED = {
     "data in a loop": assigns_data_in_a_loop,
     "as_tensor": writing(lambda y: torch.as_tensor(y).clamp_(-FAR, FAR)),
     "asarray": writing(lambda y: torch.asarray(y).clamp_(-FAR, FAR)),
+    "out": writing(lambda y: torch.clamp(y, -FAR, FAR, out=y)),
     "a copy by asarray": writing(lambda y: torch.asarray(y, copy=True).clamp_(-FAR, FAR)),
     "a conversion by as_tensor": writing(lambda y: torch.as_tensor(y, dtype=torch.float64).clamp_(-FAR, FAR)),
     "a check that raises": checked(lambda x: x.clamp(-FAR, FAR)),

@@ -124,7 +124,7 @@ class Tracer(TorchDispatchMode):
         self.sizes.read_guards()
         if func.namespace not in ("aten", "prims"):
             return self._unknown(func, args, kwargs)
-        if name in DECOMPOSITIONS:
+        if name in DECOMPOSITIONS and "out" not in kwargs:
             with self:
                 result = DECOMPOSITIONS[name](*args, **kwargs)
             if result is not NotImplemented:
