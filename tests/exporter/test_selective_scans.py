@@ -15,6 +15,7 @@ from torch.nn import functional as F
 import seqx
 from seqx import onnx_file
 from seqx.exporter import pipeline
+from seqx.exporter.ir import ops
 from seqx.models import Mamba2LM, MambaLM, SelectiveLM
 
 CHANNELS, STATES = 300, 16
@@ -164,7 +165,9 @@ def test_failed_check_keeps_the_older_file(tmp_path, monkeypatch):
     path.write_bytes(b"older")
 
     def faulty(graph, kernels):
-        return optimize(graph.rewrite(lambda node: node.args[0] if node.op == "softplus" else None), kernels)
+        return optimize(
+            graph.rewrite(lambda node: node.args[0] if isinstance(node.op, ops.Softplus) else None), kernels
+        )
 
     monkeypatch.setattr(pipeline, "optimize", faulty)
     with pytest.raises(seqx.CheckError, match=r"layers\.0"):
