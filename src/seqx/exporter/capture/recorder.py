@@ -18,6 +18,7 @@ from seqx.calling.namespaces import Namespace, assigned, code_used, model_namesp
 from seqx.calling.preserving import Attributes
 from seqx.errors import ExportError, InputError, SeqxError
 from seqx.exporter import stages
+from seqx.exporter.capture.dispatch import Dispatcher
 from seqx.exporter.capture.interceptor import Interceptor
 from seqx.exporter.capture.ledger import Ledger, whole_operations
 from seqx.exporter.capture.location import error_line
@@ -103,7 +104,7 @@ class Recorder:
     def trace(self, way: Way) -> Trace:
         example = replace(self.example, length=way.length or self.example.length)
         with _collector_paused():
-            tracer = Tracer(Sizes(example.batch, example.length, way.digits), way.guesses)
+            tracer = Dispatcher(Sizes(example.batch, example.length, way.digits), way.guesses)
             graph, routes = self._record(replace(example, length=1) if TIME in way.ones else example, way, tracer)
         return Trace(
             way, graph if way.guesses else stages.run(lift_loops, graph, tracer.loops, tracer.sizes), routes, tracer
