@@ -1,0 +1,10 @@
+"""PyTorch operations in terms of simpler ones, by their ATen names.
+
+PyTorch has its own for most operations. These are for the ones where it would fix a size, lose accuracy or hide a
+pattern that a later pass looks for. One may decline with NotImplemented.
+"""
+
+from seqx.exporter.capture.decompositions import attention, elementwise, layers, reductions, shapes
+from seqx.exporter.capture.decompositions.registry import DECOMPOSITIONS
+
+__all__ = ["DECOMPOSITIONS", "attention", "elementwise", "layers", "reductions", "shapes"]

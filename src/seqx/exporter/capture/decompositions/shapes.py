@@ -1,0 +1,66 @@
+"""Operations that move, repeat or pick elements."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from seqx.exporter.capture.decompositions.registry import decomposes
+
+
+def offsets(rows: Any, columns: Any) -> Tensor:
+    return torch.arange(columns)[None, :] - torch.arange(rows)[:, None]
+
+
+decomposes("triu")(lambda x, diagonal=0: torch.where(offsets(*x.shape[-2:]) >= diagonal, x, x.new_zeros(())))
+decomposes("tril")(lambda x, diagonal=0: torch.where(offsets(*x.shape[-2:]) <= diagonal, x, x.new_zeros(())))
+
+
+@decomposes("eye")
+def _eye(rows: Any, columns: Any = None, dtype: Any = None, **options: Any) -> Tensor:
+    return (offsets(rows, rows if columns is None else columns) == 0).to(dtype or torch.float32)
+
+
+@decomposes("roll")
+def _roll(x: Tensor, shifts: list[int], dims: Any = ()) -> Tensor:
+    if not dims:
+        return _roll(x.flatten(), shifts, [0]).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        shift = shift % x.shape[dim] if isinstance(x.shape[dim], int) else shift
+        x = torch.cat(torch.tensor_split(x, [-shift], dim)[::-1], dim)
+    return x
+
+
+@decomposes("diff")
+def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    if n == 0:
+        return x.clone()
+    x = torch.cat([part for part in (prepend, x, append) if part is not None], dim)
+    subtract = torch.logical_xor if x.dtype is torch.bool else torch.sub
+    for _ in range(n):
+        x = subtract(x.narrow(dim, 1, x.shape[dim] - 1), x.narrow(dim, 0, x.shape[dim] - 1))
+    return x
+
+
+@decomposes("one_hot")
+def _one_hot(ids: Tensor, classes: int = -1) -> Any:
+    if classes == -1:
+        return NotImplemented
+    places = torch.arange(classes)
+    return (F.embedding(ids, places[:, None]) == places).long()  # the look-up fails on an id with no class
+
+
+@decomposes("repeat_interleave")
+def _repeat_interleave(x: Tensor, repeats: Any = None, dim: int | None = None, **options: Any) -> Any:
+    if not isinstance(repeats, int):
+        return NotImplemented
+    x, dim = (x.flatten(), 0) if dim is None else (x, dim % x.dim())
+    return x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], repeats, *x.shape[dim + 1 :]).flatten(dim, dim + 1)
+
+
+@decomposes("index_put")
+def _index_put(x: Tensor, keys: list[Any], value: Tensor, accumulate: bool = False) -> Any:
+    if len(keys) != 1 or keys[0].dtype is not torch.bool or value.dim() or accumulate:
+        return NotImplemented
+    return torch.where(keys[0].reshape(*keys[0].shape, *[1] * (x.dim() - keys[0].dim())), value, x)
