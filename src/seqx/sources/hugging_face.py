@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from seqx.errors import InputError
 from seqx.sources.arguments import as_number
+from seqx.sources.chat_files import TEMPLATE_FILES
 from seqx.sources.checkpoints import Checkpoint, read_checkpoint
 from seqx.sources.configs import Config
 from seqx.sources.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SUFFIXES, file_in, is_standard
@@ -21,7 +22,7 @@ from seqx.sources.weights import is_optional, load_weights, refuse_mismatch, une
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("config.json", "generation_config.json"),
+    *("config.json", "generation_config.json", *TEMPLATE_FILES),
 )
 # Eager attention is plain PyTorch. It also overrules a config that names a kernel to download and run.
 _BUILD = {"dtype": torch.float32, "attn_implementation": "eager"}

@@ -13,6 +13,7 @@ from seqx.errors import InputError
 from seqx.idioms import stand_ins
 from seqx.sources.adapters import Adapter, read_adapter
 from seqx.sources.arguments import construct, read_json
+from seqx.sources.chat_files import chat_settings
 from seqx.sources.checkpoints import read_checkpoint
 from seqx.sources.end_tokens import end_tokens
 from seqx.sources.folders import file_in
@@ -48,7 +49,15 @@ def load_source(source: str, options: SourceOptions | None = None) -> Source:
     with blaming("read the end tokens from the tokenizer's files"):
         ends = end_tokens(loaded.model, loaded.folders, tokenizer)
     notes = loaded.notes + ((_UNTRAINED,) if options.untrained else ())
-    return replace(loaded, notes=notes, tokenizer=tokenizer, end_tokens=ends)
+    return _with_chat(replace(loaded, notes=notes, tokenizer=tokenizer, end_tokens=ends))
+
+
+def _with_chat(source: Source) -> Source:
+    """A model can do everything but chat without its template, so a bad one does not stop the export."""
+    try:
+        return replace(source, chat=chat_settings(source.folders, source.tokenizer))
+    except InputError as error:
+        return replace(source, notes=(*source.notes, f"The file cannot chat. {error}"))
 
 
 def _in_float32(source: Source) -> Source:

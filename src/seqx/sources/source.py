@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from seqx.parity.report import Report
+from seqx.runtime.chat_settings import ChatSettings
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Source:
     files: tuple[Path, ...] = ()  # what was read, so that no output replaces it
     tokenizer: Path | None = None
     end_tokens: tuple[int, ...] = ()
+    chat: ChatSettings | None = None
     folders: tuple[Path, ...] = ()  # where its tokenizer and its end tokens are looked for, in order
     adapters: tuple[Path, ...] = ()  # their folders, in the order of merging
 
