@@ -11,6 +11,7 @@ import torch
 from seqx.errors import ExportError
 from seqx.exporter.capture.loops import appending
 from seqx.exporter.capture.loops.iteration import Iteration
+from seqx.exporter.capture.loops.plan import LoopPlan
 from seqx.exporter.capture.loops.python_state import Reach
 from seqx.exporter.capture.loops.record import LONGEST_QUEUE, Loop
 from seqx.exporter.capture.loops.step_lists import Missing, StepLists, Watched
@@ -155,8 +156,8 @@ class Steps:
 class LoopRunner:
     """Runs the steps of each loop until they repeat."""
 
-    def __init__(self, tracer: Tracer, reach: Reach) -> None:
-        self.tracer, self._reach = tracer, reach
+    def __init__(self, tracer: Tracer, reach: Reach, plan: LoopPlan | None = None) -> None:
+        self.tracer, self._reach, self.plan = tracer, reach, plan or LoopPlan()
         self.lists = StepLists(tracer, self._follow)
         self._last: list[Traced | Cell] = []  # what the latest step touched
 
