@@ -39,9 +39,15 @@ def capture(
 ) -> Captured:
     with _ONE_AT_A_TIME, calling.evaluating(model):
         recorder = Recorder(model, example, keep, guard)
-        trace = _trace(recorder)
-        audit = Audit(recorder, trace, synthetic, max_length)
-        limits = audit.limits()
+        while True:
+            try:
+                trace = _trace(recorder)
+                audit = Audit(recorder, trace, synthetic, max_length)
+                limits = audit.limits()
+                break
+            except ExportError:
+                if not recorder.loop_plan.unroll_all():  # lifting a loop with a fixed count must not cause a refusal
+                    raise
     swaps = recorder.substitutes
     return Captured(
         trace.graph, trace.routes, limits, audit.one_step_differs, tuple(swaps.notes), tuple(swaps.adjustments)

@@ -13,9 +13,10 @@ from seqx.exporter.capture.loops.step_lists import Watched
 from seqx.exporter.capture.loops.steps import Step
 from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.tensors import Traced
-from seqx.exporter.capture.tracer import KEEPS_STATE, READS_A_VALUE
+from seqx.exporter.capture.tracer import READS_A_VALUE
 
 _MEASURES = frozenset({"get_shape", "size", "numel", "len", "getitem", "narrow", "split", "unfold", "tril", "triu"})
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 
 class Interceptor(StepIndexing, TorchFunctionMode):
@@ -33,7 +34,10 @@ class Interceptor(StepIndexing, TorchFunctionMode):
         result = handler(*args, **kwargs) if handler else NotImplemented
         if result is not NotImplemented:
             return result
-        if self.tracer.loop:
+        if name in _COMPARISONS and args and getattr(args[0], "dtype", None) is torch.bfloat16:
+            # The graph holds the tensor in float32, where the number would keep more digits than PyTorch gives it.
+            args = tuple(args[0].new_tensor(x) if type(x) in (int, float) else x for x in args)
+        if self.tracer.running:
             args, kwargs = tree_map(lambda x: x.tensor() if isinstance(x, Step) else x, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -71,13 +75,7 @@ class Interceptor(StepIndexing, TorchFunctionMode):
     on_asarray = on_as_tensor
 
     def on_set_data(self, x: torch.Tensor, value: torch.Tensor) -> None:
-        if not isinstance(x, Traced):
-            self.tracer.refuse(KEEPS_STATE)
-        alias = value.detach()
-        if self.tracer.loop:  # the step has noted the alias, and x is about to take its place
-            self.tracer.loop.touched[-1] = x
-        vars(x).update(vars(alias))
-        torch.Tensor.data.__set__(x, alias)  # type: ignore[attr-defined]
+        self.tracer.rebind(x, value.detach())
 
     def _any_tensor(self, data: Any, dtype: Any) -> torch.Tensor:
         tensor = self.on_tensor(data, dtype)

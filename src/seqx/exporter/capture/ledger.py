@@ -209,7 +209,7 @@ def whole_operations() -> Iterator[None]:
 def _described(func: Any) -> tuple[str, bool]:
     """An operation's name, and whether it only moves values."""
     name = func.overloadpacket.__name__
-    return name, name in _COPIES or func.is_view
+    return name, name in _COPIES or func.is_view or torch.Tag.inplace_view in func.tags
 
 
 def _memory(tensor: Tensor) -> Any:

@@ -50,6 +50,12 @@ def instruction(frame: FrameType) -> dis.Instruction:
     return instructions(frame.f_code)[frame.f_lasti]
 
 
+def lies_within(inner: dis.Positions | None, outer: dis.Positions | None) -> bool:
+    if not inner or not outer or None in inner or None in outer:
+        return False
+    return outer[::2] <= inner[::2] and inner[1::2] <= outer[1::2]
+
+
 def error_line(error: BaseException) -> str:
     """The last line of the user's code on the way to an error."""
     frames = [pair for pair in traceback.walk_tb(error.__traceback__) if is_model_code(pair[0].f_globals)]

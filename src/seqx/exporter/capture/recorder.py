@@ -18,11 +18,13 @@ from seqx.calling.namespaces import Namespace, assigned, code_used, model_namesp
 from seqx.calling.preserving import Attributes
 from seqx.errors import ExportError, InputError, SeqxError
 from seqx.exporter import stages
+from seqx.exporter.capture.caches import Caches
 from seqx.exporter.capture.dispatch import Dispatcher
 from seqx.exporter.capture.interceptor import Interceptor
 from seqx.exporter.capture.ledger import Ledger, whole_operations
 from seqx.exporter.capture.location import error_line
 from seqx.exporter.capture.loops.lift_loops import lift_loops
+from seqx.exporter.capture.loops.plan import LoopPlan
 from seqx.exporter.capture.loops.python_state import Reach
 from seqx.exporter.capture.loops.steps import LoopRunner
 from seqx.exporter.capture.python_builtins import reduce_in_python, symbolic_builtins
@@ -70,7 +72,8 @@ class Recorder:
         self.asks_if_compiling = any(part in _COMPILER_QUESTIONS for part, _ in code)
         self.substitutes, self._reach = Substitutes(code), Reach(code)
         self._namespaces = [*model_namespaces(code), *self.substitutes.plain_namespaces, vars(scans)]
-        self._attributes = Attributes(model)
+        self._attributes, self.caches = Attributes(model), Caches()
+        self.loop_plan = LoopPlan()
 
     def _warm_up(self) -> list[tuple[CodeType, Namespace]]:
         """Run one row for real: lazy set-up happens, and the code that the model uses shows itself."""
@@ -96,12 +99,16 @@ class Recorder:
             with self.substitutes.installed(self._model, ledger), whole_operations(), self._guard, ledger:
                 result = calling.call(self._model, arguments)
         finally:
+            self.caches.reset()
             self._attributes.restore()
         outputs = [calling.follow(result, route) for route in routes.values()]
         ledger.outputs(outputs)
         return [output.cpu() for output in outputs]
 
     def trace(self, way: Way) -> Trace:
+        return self.loop_plan.best(lambda: self._trace_once(way), lambda trace: trace.tracer.doubts)
+
+    def _trace_once(self, way: Way) -> Trace:
         example = replace(self.example, length=way.length or self.example.length)
         with _collector_paused():
             tracer = Dispatcher(Sizes(example.batch, example.length, way.digits), way.guesses)
@@ -116,12 +123,13 @@ class Recorder:
             build.graph_input(spec.name, tuple(bind(size, ones) for size in example.shape_of(spec)), twin.dtype)
             for spec, twin in twins
         )
-        runner = LoopRunner(tracer, self._reach)
+        runner = LoopRunner(tracer, self._reach, self.loop_plan)
         with ExitStack() as stack:
             stack.callback(self._attributes.restore)
             stack.enter_context(runner.lists)
             stack.enter_context(torch.backends.opt_einsum.flags(enabled=False))  # its planner fixes the sizes
             stack.enter_context(tracer.sizes.installed())
+            stack.enter_context(self.caches.keyed_by_sizes(tracer))
             stack.enter_context(self.substitutes.installed(self._model, tracer.ledger, tracer))
             stack.enter_context(with_builtins(self._namespaces, symbolic_builtins(runner)))
             stack.enter_context(swapped(self._model, [*self._namespaces, vars(functools)], reduce, reduce_in_python))
@@ -165,7 +173,7 @@ def _following_modules(model: torch.nn.Module, tracer: Tracer) -> Iterator[dict[
     def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
         path = tracer.modules.pop()
         first = next((value for _, value in calling.leaves(result) if torch.is_tensor(value)), None)
-        if tracer.loop:
+        if tracer.running:
             in_loops.add(path)
         elif path and path not in in_loops and first is not None:
             with tracer.building("output"):
@@ -198,8 +206,8 @@ def _call_traced(model: torch.nn.Module, arguments: dict[str, Any], runner: Loop
         ) from error
     if tracer.error:
         raise tracer.error
-    if tracer.loop:
-        raise ExportError(f"{tracer.loop.origin} leaves its loop early. Run every step, and mask the unwanted ones.")
+    for loop in tracer.running:
+        raise ExportError(f"{loop.origin} leaves its loop early. Run every step, and mask the unwanted ones.")
     return result
 
 

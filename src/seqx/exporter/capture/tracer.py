@@ -38,7 +38,12 @@ class Tracer(TorchDispatchMode):
         self.modules = [""]  # the path of each module being run, outermost first
         self.loops: list[Loop] = []
         self.loop: Loop | None = None  # the one that is running
+        self.rows: Loop | None = None  # the loop over the batch that is running, inside that one or around it
         self.error: ExportError | None = None  # kept, in case the model catches it
+
+    @property
+    def running(self) -> list[Loop]:
+        return [loop for loop in (self.loop, self.rows) if loop]
 
     def origin(self, call: str) -> Origin:
         return Origin(self.modules[-1], user_line(), call, self.ledger.running.rstrip("_"))
@@ -46,8 +51,8 @@ class Tracer(TorchDispatchMode):
     def doubt(self, what: str) -> None:
         self.doubts.setdefault(user_site(), f"{self.origin('')} {what}.")
 
-    def refuse(self, what: str) -> NoReturn:
-        self.error = self.error or ExportError(f"{self.origin('')} {what}.")
+    def refuse(self, what: str, where: object = None) -> NoReturn:
+        self.error = self.error or ExportError(f"{where or self.origin('')} {what}.")
         raise self.error
 
     @contextmanager
@@ -76,8 +81,8 @@ class Tracer(TorchDispatchMode):
         else:
             tensor.cell, tensor.recipe = Cell(node, self.loop and self.loop.now), None
             tensor.cell.frozen = "" if view_of is None else KEEPS_STATE
-        if self.loop:
-            self.loop.touched.append(tensor)
+        for loop in self.running:
+            loop.touched.append(tensor)
         return tensor
 
     def read(self, tensor: torch.Tensor) -> Node:
@@ -101,8 +106,19 @@ class Tracer(TorchDispatchMode):
         cell = tensor.cell
         cell.node = write_through(self._contents(cell), tensor.recipe, value) if tensor.recipe else value
         cell.written_in = self.loop and self.loop.now
-        if self.loop:
-            self.loop.touched.append(cell)
+        for loop in self.running:
+            loop.touched.append(cell)
+
+    def rebind(self, tensor: torch.Tensor, alias: torch.Tensor) -> torch.Tensor:
+        """The object `tensor` becomes the alias, which was just made, as after `unsqueeze_` or a new `.data`."""
+        if not isinstance(tensor, Traced):
+            self.refuse(KEEPS_STATE)
+        for loop in self.running:  # the step has noted the alias, and the tensor is about to take its place
+            loop.touched[-1] = tensor
+        vars(tensor).update(vars(alias))
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            torch.Tensor.data.__set__(tensor, alias)  # type: ignore[attr-defined]
+        return tensor
 
     def real(self, value: Any) -> Any:
         if isinstance(value, SYMBOLIC):

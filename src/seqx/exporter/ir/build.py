@@ -32,11 +32,14 @@ def input_name(node: Node) -> str | None:
 def constant(tensor: torch.Tensor) -> Node:
     if tensor.numel() == 1:
         return full(tensor.item(), tuple(tensor.shape), tensor.dtype)
-    return ops.Constant.holding(tensor)()
+    stored = ops.Constant.holding(tensor)()
+    return cast(stored, torch.float32) if tensor.dtype is torch.bfloat16 else stored
 
 
 def scalar(value: Any, dtype: torch.dtype) -> Node:
     """A number, or the value of an integer formula in batch and time."""
+    if dtype is torch.bfloat16:
+        return cast(scalar(value, torch.float32), dtype)
     value = tidy(value)
     return ops.Scalar.holding(value, dtype)() if is_static(value) else cast(ops.Size(value)(), dtype)
 
@@ -62,6 +65,9 @@ def iota(length: Dim) -> Node:
 
 
 def cast(x: Node, dtype: torch.dtype) -> Node:
+    """ONNX Runtime cannot compute in bfloat16, so a float32 holds each such value."""
+    if dtype is torch.bfloat16:
+        return ops.Bfloat16.of(cast(x, torch.float32))
     return x if x.dtype is dtype else ops.Cast(dtype)(x)
 
 

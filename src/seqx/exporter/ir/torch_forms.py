@@ -50,3 +50,9 @@ def recurrence(a: Tensor, b: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         state = a[step] * state + b[step]
         states.append(state)
     return torch.stack(states), state
+
+
+def checked(x: Tensor, valid: Tensor, message: str) -> Tensor:
+    if not bool(valid.all()):
+        raise RuntimeError(message)
+    return x

@@ -35,7 +35,8 @@ def _lead(node: Node) -> Node | None:
 
 def _sink_view(node: Node) -> Node | None:
     args, is_product = node.args, node.is_(ops.Matmul)
-    if is_product and args[0].is_constant and args[1].is_(ops.View) and set(args[0].shape[:-2]) <= {1}:
+    weights_first = is_product and args[0].is_constant and not node.is_constant
+    if weights_first and args[1].is_(ops.View) and set(args[0].shape[:-2]) <= {1}:
         swapped = build.matmul(build.transpose(args[1]), build.transpose(args[0]))
         return build.transpose(_sink_view(swapped) or swapped)
     if (lead := _lead(node)) is None:

@@ -1,7 +1,7 @@
 """Compares a trace with real runs of its model, first by the operations that each made and then by their values."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -43,7 +43,10 @@ class _Run:
 
 
 class Comparer:
-    def __init__(self, recorder: Recorder, trace: Trace, synthetic: bool) -> None:
+    """`fitted` turns any length into a near one that the model takes."""
+
+    def __init__(self, recorder: Recorder, trace: Trace, synthetic: bool, fitted: Callable[[int], int] = int) -> None:
+        self._fitted = fitted
         self._recorder, self._trace, self._captured = recorder, trace, trace.tracer.ledger
         self._manifest = Manifest(describe.inputs_of(trace.graph, recorder.example, synthetic), ())
         self._explained: set[tuple[int, Call]] = set()  # the calls that differ at a batch, and do no harm
@@ -65,11 +68,10 @@ class Comparer:
 
     def compare_far(self, batch: int, shortest: int, wanted: int, insist: bool) -> int:
         """Gives the length, up to the one that is wanted, at which the two were seen to agree."""
-        length = wanted if insist else self.affordable(batch, shortest, wanted)
-        while length >= shortest:
+        longest = wanted if insist else self.affordable(batch, shortest, wanted)
+        for length in dict.fromkeys(self._fitted(longest >> n) for n in range((longest // shortest).bit_length())):
             if self.agree_at(batch, length):
                 return length
-            length //= 2
         raise Disagreement("The model fails, or gives nothing but rounding noise, at every length that was tried.")
 
     def agree_at(self, batch: int, length: int) -> bool:
@@ -82,7 +84,7 @@ class Comparer:
         return bool(self._explain(batch, length))
 
     def affordable(self, batch: int, shortest: int, wanted: int) -> int:
-        lengths = [min(wanted, max(shortest, 32) * factor) for factor in (1, 2)]
+        lengths = [self._fitted(min(wanted, max(shortest, 32) * factor)) for factor in (1, 2)]
         short, long = (self._run(self._draw(batch, length), length) for length in lengths)
         if not short or not long or lengths[0] == lengths[1]:
             return min(wanted, lengths[1])
@@ -171,7 +173,7 @@ class Comparer:
     def _approaching(self, gap: Gap, coverage: Coverage, batch: int, length: int) -> str | None:
         """A threshold on positions that the probes are too short to cross comes nearer at a greater length."""
         calls, limits = self._decisions(gap), self._trace.tracer.sizes.limits()
-        longer = min(2 * length + 1, limits.max_length or 2**31)
+        longer = self._fitted(min(2 * length + 1, limits.max_length or 2**31))
         if length == 1 or longer == length or not coverage.one_sided(calls):
             return None
         if (run := self._run(self._draw(batch, longer), longer, measured=True)) and self._agrees(run, gap):
@@ -206,9 +208,9 @@ class Comparer:
             return None
 
     def _sizes_of(self, run: _Run) -> dict[Any, int]:
-        pairs = zip(self._trace.graph.inputs, run.inputs, strict=True)
-        sizes = {size: count for node, tensor in pairs for size, count in zip(node.shape, tensor.shape, strict=True)}
-        return {symbol: sizes[symbol] for symbol in (BATCH, TIME)}
+        pairs = zip(self._manifest.inputs, run.inputs, strict=True)
+        sizes = {size: count for spec, tensor in pairs for size, count in zip(spec.shape, tensor.shape, strict=True)}
+        return {symbol: sizes.get(symbol.name, 1) for symbol in (BATCH, TIME)}
 
     def _interpret(self, run: _Run, **options: Any) -> list[Tensor]:
         graph = self._trace.graph
