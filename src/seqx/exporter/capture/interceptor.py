@@ -16,7 +16,6 @@ from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import READS_A_VALUE
 
 _MEASURES = frozenset({"get_shape", "size", "numel", "len", "getitem", "narrow", "split", "unfold", "tril", "triu"})
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 
 class Interceptor(StepIndexing, TorchFunctionMode):
@@ -34,9 +33,6 @@ class Interceptor(StepIndexing, TorchFunctionMode):
         result = handler(*args, **kwargs) if handler else NotImplemented
         if result is not NotImplemented:
             return result
-        if name in _COMPARISONS and args and getattr(args[0], "dtype", None) is torch.bfloat16:
-            # The graph holds the tensor in float32, where the number would keep more digits than PyTorch gives it.
-            args = tuple(args[0].new_tensor(x) if type(x) in (int, float) else x for x in args)
         if self.tracer.running:
             args, kwargs = tree_map(lambda x: x.tensor() if isinstance(x, Step) else x, (args, kwargs))
         return func(*args, **kwargs)
