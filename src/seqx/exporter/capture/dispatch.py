@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from seqx.exporter.capture.decompositions import DECOMPOSITIONS
 from seqx.exporter.capture.ledger import VALUE_READERS
-from seqx.exporter.capture.loops.record import join_steps
+from seqx.exporter.capture.loops.joins import join_steps
 from seqx.exporter.capture.lowerings import LOWERINGS, PROMOTING
 from seqx.exporter.capture.tensors import Recipe, Refusal
 from seqx.exporter.capture.tracer import READS_A_VALUE, Tracer
