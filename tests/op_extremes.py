@@ -48,7 +48,15 @@ POINTWISE = [
     *each("torch.div(x, divisor(x, y), rounding_mode=@)", "'floor' 'trunc'"),
     *each("x.round(decimals=@)", "1 -1"),
     *each("torch.full_like(x, @).double()", "0.1 16_777_217 1e39 nan"),
+    *each("x.sort(stable=True, dim=@", "2)[0] 2)[1] 1,descending=True)[1]"),
+    *each("x.@", "signbit() atan2(y) argsort(stable=True) topk(2)[0] topk(3,1,False)[0] take((y>0).long())"),
+    *each("x.scatter(2, torch.tensor([[[4, 0]]]), @)", "y 1"),
+    *each("x.index_@", "fill(2,torch.tensor([-1,2]),1) copy(2,torch.tensor([3,0]),y[...,:2])"),
     *listed("""
+    x.slice_scatter(y[..., :2], 2, 1, 5, 2); x.select_scatter(y[:, 0], 1, -1); x.masked_scatter(y > 0, y)
+    x.put(torch.tensor([-1, 3]), y[0, 0, :2]); x.index_put([y[..., 0] > 0], y[0, 0])
+    aten._unsafe_index(x, [torch.tensor([0, -1]), None, torch.tensor([[-1], [2]])])
+    aten._unsafe_index_put(x, [torch.tensor([0, -1]), None, torch.tensor([-1, 2])], y[0, :, 0])
     x.remainder(divisor(x, y)); x.fmod(divisor(x, y)); x // -1; 2 ** x; 5 - x; x.add(y, alpha=-1); x.sub(3, alpha=2)
     x.clip(0, 5); x.clamp_min(1); x.clamp_max(1); x.nan_to_num(inf, 1, -1); x == y.double()
     x < y.float().new_tensor(0.1); x < torch.tensor(0.1, dtype=torch.float64); x & True; x.bool() | 2
@@ -94,7 +102,11 @@ MIXING = [
     *each("x[..., :2].sum(2, dtype=torch.@)", "float64 int32"),
     *each("torch.linalg.vector_norm(x, @, 2)", "2 1 0 3 inf -inf"),
     *each("attention(x.clamp(-2, 2), y.clamp(-2, 2), y, @)", "scale=0.0 None w(2,2)>0 w(2,2)>9 w(2,2)"),
+    *each("x.scatter_reduce(2, (y > 0).long() * 3, y, @)", "'sum' 'prod' 'amax' 'amin' 'amax',include_self=False"),
+    *each("x.clamp(0, 9).scatter_reduce(2, (y > 0).long(), y.clamp(0, 9), @)", "'mean' 'mean',include_self=False"),
     *listed("""
+    x.scatter_add(1, (y > 0).long(), y); x.index_add(2, torch.tensor([1, 1]), y[..., :2], alpha=2)
+    x.index_reduce(2, torch.tensor([1, 1]), y[..., :2], 'amin'); x.index_put([torch.tensor([0, 0])], y[0], True)
     x.max(); x.amin((1, 2)); x.flatten(1).argmax(1); x[:, :9].prod(1); (x[:, :5] * 2 + 1).prod(1); x.any(())
     (x > 0).sum(2); x.var(2, correction=7); x.std(2, False); torch.var_mean(x, 2)[0]; x.norm(dim=2)
     aten.norm(x, 2, [2]); torch.linalg.vector_norm(x, dim=2, dtype=torch.float64); x.softmax(2, torch.float64)

@@ -27,7 +27,6 @@ from seqx.runtime.manifest import Manifest, Output
 GROUPS = {"pointwise": (POINTWISE, every_pair), "mixing": (MIXING, sprinkled)}
 BOUNDS = {torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 REFUSED = dict.fromkeys(DTYPES, ("F.conv",)) | {torch.float32: (), torch.float16: ()}
-REFUSED[torch.float64] += ("erf", "asin", "acos", "atan", "gelu(x.")
 NETWORKS = {"gru", "lstm", "rnn_tanh", "rnn_relu"}  # in test_spreading.py
 
 
@@ -113,10 +112,10 @@ def test_each_call_gives_what_pytorch_does(group, dtype, folder):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize(
-    "function", [lambda m, x: x.double().erf(), lambda m, x: torch.conv1d(x.mT.long(), m.ones.long())]
-)
-def test_a_type_that_onnx_runtime_lacks_is_refused(function, tmp_path):
+def test_a_type_that_onnx_runtime_lacks_is_refused(tmp_path):
+    def function(m, x):
+        return torch.conv1d(x.mT.long(), m.ones.long())
+
     with pytest.raises(seqx.ExportError, match=r"test_extreme_values.py:\d+ computes .* Use float32"):
         seqx.export(Lambda(function, ones=torch.ones(2, 6, 1)), (noise(1, 9, 6),), tmp_path / "m.onnx")
 

@@ -93,6 +93,10 @@ def sample(kind, dice):
         ops.Concat: lambda: build.concat([x, given(*with_size(shape, axis, 2))], axis),
         ops.Gather: lambda: build.gather(x, given(*places[: dice.randint(0, 2)], dtype=torch.int64), axis),
         ops.GatherElements: lambda: build.gather_elements(x, given(*places, dtype=torch.int64), axis),
+        ops.ScatterElements: lambda: ops.ScatterElements(axis, dice.choice(["none", "add", "mul"]))(
+            x, given(*places, dtype=torch.int64), given(*places)
+        ),
+        ops.Order: lambda: ops.Order(axis, dice.randint(1, 3), dice.chance())(x),
         ops.Matmul: lambda: build.matmul(x, given(*dice.choice([(), (first,)]), last, 2)),
         ops.LayerNorm: lambda: ops.LayerNorm(0.1)(x, given(last), given(last)),
         ops.Conv: lambda: ops.Conv((axis + 1,), ((2, axis),), (2,), 1)(x, given(2, second, 2), given(2)),

@@ -1,4 +1,4 @@
-"""Corrections to an original whose code contradicts its documented meaning.
+"""Corrections to an original whose code contradicts its documented meaning, or leaves a choice open.
 
 A manifest lists them as "KIND:FUNCTION". The function is looked up among those that the model runs, never imported.
 """
@@ -8,10 +8,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqx.calling.namespaces import Namespace, swapped
 
 EMPTY_ROWS, ROWS_ALONE = "empty-rows", "rows-alone"
+FIRST_OF_TIES = "first-of-ties:sort"
 EPSILON = 1e-10  # the usual guard of a logarithm, which seqx's weighting has no need of
 
 
@@ -52,6 +54,31 @@ def run_rows_alone(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.T
     return adjusted
 
 
+def _stable_sort(x: torch.Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    return tuple(x.sort(stable=True, dim=dim, descending=descending))
+
+
+def _stable_topk(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    return tuple(part.narrow(dim, 0, k).contiguous() if x.dim() else part for part in _stable_sort(x, dim, largest))
+
+
+# PyTorch does not say in which order these take equal values. A file keeps the order that they had.
+SETTLED: dict[str, Callable[..., Any]] = {
+    "sort": _stable_sort,
+    "argsort": lambda *args, **options: _stable_sort(*args, **options)[1],
+    "topk": _stable_topk,
+}
+
+
+def settled(func: Any) -> Any:
+    return func if func._schema.is_mutable else SETTLED.get(func.overloadpacket.__name__, func)
+
+
+class _SettlingTies(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return settled(func)(*args, **(kwargs or {}))
+
+
 _WRAPPERS = {EMPTY_ROWS: zero_empty_rows, ROWS_ALONE: run_rows_alone}
 
 
@@ -59,6 +86,9 @@ _WRAPPERS = {EMPTY_ROWS: zero_empty_rows, ROWS_ALONE: run_rows_alone}
 def adjusted(model: torch.nn.Module, namespaces: list[Namespace], adjustments: Iterable[str]) -> Iterator[None]:
     with ExitStack() as stack:
         for adjustment in adjustments:
+            if adjustment == FIRST_OF_TIES:
+                stack.enter_context(_SettlingTies())
+                continue
             kind, _, name = adjustment.partition(":")
             defined = [space[name] for space in namespaces if getattr(space.get(name), "__globals__", None) is space]
             for function in defined:

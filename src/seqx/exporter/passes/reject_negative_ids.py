@@ -6,7 +6,7 @@ from seqx.exporter.ir.node import Node, walk
 from seqx.exporter.ir.rewrite import Graph, rebuild
 from seqx.runtime.manifest import POSITION, State
 
-_RAISING_CALLS = ("embedding", "index_select", "gather")
+_RAISING_CALLS = ("embedding", "index_select", "gather", "scatter", "scatter_add", "scatter_reduce")
 _OUTSIDE_ANY_TABLE = 2**31 - 1
 _POSITION_INPUT = State(POSITION, "int64", ()).past
 
@@ -23,7 +23,7 @@ def wraps(lookup: Node) -> bool:
 def _guarded(old: Node, node: Node) -> Node | None:
     if not node.is_(ops.Lookup) or wraps(old) or _never_negative(ids := node.args[1]):
         return None
-    return rebuild(node, [node.args[0], ops.Where.of(ops.Lt.of(ids, 0), _OUTSIDE_ANY_TABLE, ids)])
+    return rebuild(node, [node.args[0], ops.Where.of(ops.Lt.of(ids, 0), _OUTSIDE_ANY_TABLE, ids), *node.args[2:]])
 
 
 def _never_negative(ids: Node) -> bool:
@@ -33,6 +33,6 @@ def _never_negative(ids: Node) -> bool:
     def is_safe(node: Node) -> bool:
         if node.is_constant:
             return bool((evaluate(node) >= 0).all())
-        return node.is_(ops.Iota, ops.PlaceOfExtreme) or build.input_name(node) == _POSITION_INPUT
+        return node.is_(ops.Iota, ops.PlaceOfExtreme, ops.Order) or build.input_name(node) == _POSITION_INPUT
 
     return all(map(is_safe, filter(is_source, walk([ids], stop=is_source))))

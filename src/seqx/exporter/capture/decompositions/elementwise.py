@@ -127,3 +127,22 @@ def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = No
 def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     high = torch.maximum(a, b)
     return torch.where(high.isinf(), high, high + F.softplus(torch.minimum(a, b) - high))
+
+
+@decomposes("signbit")
+def _signbit(x: Tensor) -> Tensor:
+    return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x < 0
+
+
+@decomposes("atan2")
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    dtype = torch.result_type(y, x)
+    return _angle(y.to(dtype), x.to(dtype))
+
+
+@in_floats
+def _angle(y: Tensor, x: Tensor) -> Tensor:
+    """Two zeros or two infinities have an angle, although they have no ratio."""
+    rise, run = y.abs(), x.to(y.dtype).abs()
+    angle = torch.where(rise == run, (rise > 0).to(y.dtype), rise / run).atan()
+    return torch.where(x.signbit(), math.pi - angle, angle) * (1 - 2 * y.signbit().to(y.dtype))

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from seqx.exporter.capture.decompositions.registry import decomposes
 
@@ -43,24 +42,9 @@ def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any
     return x
 
 
-@decomposes("one_hot")
-def _one_hot(ids: Tensor, classes: int = -1) -> Any:
-    if classes == -1:
-        return NotImplemented
-    places = torch.arange(classes)
-    return (F.embedding(ids, places[:, None]) == places).long()  # the look-up fails on an id with no class
-
-
 @decomposes("repeat_interleave")
 def _repeat_interleave(x: Tensor, repeats: Any = None, dim: int | None = None, **options: Any) -> Any:
     if not isinstance(repeats, int):
         return NotImplemented
     x, dim = (x.flatten(), 0) if dim is None else (x, dim % x.dim())
     return x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], repeats, *x.shape[dim + 1 :]).flatten(dim, dim + 1)
-
-
-@decomposes("index_put")
-def _index_put(x: Tensor, keys: list[Any], value: Tensor, accumulate: bool = False) -> Any:
-    if len(keys) != 1 or keys[0].dtype is not torch.bool or value.dim() or accumulate:
-        return NotImplemented
-    return torch.where(keys[0].reshape(*keys[0].shape, *[1] * (x.dim() - keys[0].dim())), value, x)

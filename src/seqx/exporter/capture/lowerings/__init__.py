@@ -3,7 +3,7 @@
 A lowering gets nodes for tensors and formulas for sizes. The tracer casts its result to the type that PyTorch gives.
 """
 
-from seqx.exporter.capture.lowerings import arithmetic, layers, shapes
+from seqx.exporter.capture.lowerings import arithmetic, layers, lookups, shapes
 from seqx.exporter.capture.lowerings.registry import LOWERINGS, PROMOTING
 
-__all__ = ["LOWERINGS", "PROMOTING", "arithmetic", "layers", "shapes"]
+__all__ = ["LOWERINGS", "PROMOTING", "arithmetic", "layers", "lookups", "shapes"]

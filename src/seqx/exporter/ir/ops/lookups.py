@@ -1,14 +1,16 @@
 """The ops that read or write at computed places."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
+
+import torch
 
 from seqx.exporter.ir import build
 from seqx.exporter.ir.dims import BATCH, TIME, Dim
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.ops.base import Op, Sources, Type, Whole
 from seqx.exporter.ir.ops.binary import Add
-from seqx.exporter.ir.ops.families import OnAxis
+from seqx.exporter.ir.ops.families import Computing, OnAxis
 from seqx.exporter.ir.targets import OnnxTarget, ScriptTarget
 
 
@@ -49,6 +51,33 @@ class GatherElements(Lookup, OnAxis):
     def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
         table, indices = args
         return f"{table}.gather({self.axis}, {indices})"
+
+
+class ScatterElements(Lookup, OnAxis, Computing):
+    """Takes a table, indices and as many values. Where an index comes twice, `combine` must say what to do."""
+
+    combine: Literal["none", "add", "mul"] = "none"
+
+    def result(self, table: Node, indices: Node, values: Node) -> Type:
+        return table.shape, table.dtype
+
+    def source_axes(self, node: Node, axis: int) -> Sources:
+        return [axis] * 3 if axis != self.axis and node.args[1].shape[axis] == node.shape[axis] else None
+
+    def computed_in(self, dtype: torch.dtype, node: Node) -> Node:
+        table, indices, values = node.args
+        return build.cast(self(build.cast(table, dtype), indices, build.cast(values, dtype)), node.dtype)
+
+    def onnx(self, node: Node, out: OnnxTarget) -> Any:
+        return out.writer.op("ScatterElements", *out.values(node.args), axis=self.axis, reduction=self.combine)
+
+    def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
+        table, indices, values = args
+        if self.combine == "none":
+            return f"{table}.scatter({self.axis}, {indices}, {values})"
+        return (
+            f"{table}.scatter_reduce({self.axis}, {indices}, {values}, '{'sum' if self.combine == 'add' else 'prod'}')"
+        )
 
 
 class CacheWrite(Whole):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from seqx.exporter.ir import build, ops
@@ -111,8 +112,18 @@ class Softplus(Unary):
         return f"torch.nn.functional.softplus({args[0]})"
 
 
+def _within(x: Node, bound: float) -> Node:
+    return ops.Maximum.of(ops.Minimum.of(x, bound), -bound)
+
+
 class Erf(Unary):
-    float32_only = True
+    def in_float64(self, x: Node) -> Node:
+        """Its integral, by Gauss-Legendre quadrature. Beyond 6 it rounds to 1."""
+        points, weights = (torch.from_numpy(part[32:]) for part in np.polynomial.legendre.leggauss(64))
+        near = _within(x, 6)
+        samples = ops.Mul.of(build.unsqueeze(near, x.rank), build.constant(points))
+        heights = ops.Mul.of(Exp.of(Neg.of(ops.Mul.of(samples, samples))), build.constant(weights * 2 / math.pi**0.5))
+        return _within(ops.Mul.of(near, build.squeeze(ops.Sum.over(heights, [x.rank]), x.rank)), 1)
 
 
 class Sin(Unary):
@@ -129,15 +140,22 @@ class Tan(Unary):
 
 
 class Asin(Unary):
-    float32_only = True
+    def in_float64(self, x: Node) -> Node:
+        return Atan.of(ops.Div.of(x, Sqrt.of(ops.Mul.of(ops.Sub.of(1, x), ops.Add.of(1, x)))))
 
 
 class Acos(Unary):
-    float32_only = True
+    def in_float64(self, x: Node) -> Node:
+        return ops.Mul.of(Atan.of(Sqrt.of(ops.Div.of(ops.Sub.of(1, x), ops.Add.of(1, x)))), 2)
 
 
 class Atan(Unary):
-    float32_only = True
+    def in_float64(self, x: Node) -> Node:
+        """The float32 angle, and the tangent of what that leaves, which is so small as to be its own angle."""
+        x, rough = _within(x, 1e30), build.cast(Atan.of(build.cast(x, torch.float32)), x.dtype)
+        sin, cos = Sin.of(rough), Cos.of(rough)
+        rest = ops.Div.of(ops.Sub.of(ops.Mul.of(x, cos), sin), ops.Add.of(ops.Mul.of(x, sin), cos))
+        return ops.Add.of(rough, rest)
 
 
 class Sinh(Unary):
