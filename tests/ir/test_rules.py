@@ -123,7 +123,9 @@ def each(kinds):
 
 
 # The ops that take values and give one value. The private one has no PyTorch form.
-PLAIN = [kind for kind in KINDS if kind in ops.members(ops.Op) and not issubclass(kind, ops.Whole | ops.Result)]
+PLAIN = [
+    kind for kind in KINDS if kind in ops.members(ops.Op) and not issubclass(kind, ops.Whole | ops.Result | ops.Checked)
+]
 
 
 @each([*PLAIN, ops.Fused])

@@ -78,10 +78,12 @@ class Dispatcher(Tracer):
     def _mutate(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         target = kwargs.pop("out", args[0])
         pure = getattr(torch.ops.aten, _PURE_NAMES.get(name, name.removesuffix("_")), None)
-        if pure is None or torch.Tag.inplace_view in func.tags or not isinstance(target, torch.Tensor):
-            self.refuse(f"calls {func}, which changes a tensor's shape in place. Use the form that returns a new one")
+        if pure is None or name in ("resize_", "resize_as_", "set_") or not isinstance(target, torch.Tensor):
+            self.refuse(f"calls {func}, which seqx cannot follow in place. Use the form that returns a new tensor")
         with self:
             value = pure(*args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            return self.rebind(target, value)
         with self.building(name):
             self.write(target, build.cast(self.read(value), target.dtype))
             self.real(target).copy_(value.twin)
@@ -98,14 +100,16 @@ class Dispatcher(Tracer):
         twins = func(*tree_map(self.real, args), **tree_map(self.real, kwargs))
         many = isinstance(twins, list | tuple)
         twins = twins if many else [twins]
-        if twins and (twins[0].is_complex() or twins[0].dtype is torch.bfloat16):
-            raise Refusal(f"computes in {twins[0].dtype}, which ONNX Runtime's CPU kernels lack. Use float32")
+        if twins and twins[0].is_complex():
+            raise Refusal("computes with complex numbers, which ONNX lacks. Keep the real and imaginary parts apart")
+        if name in ("eq", "ne", "lt", "le", "gt", "ge") and args[0].dtype is torch.bfloat16:
+            nodes = tree_map_only((int, float), lambda number: build.scalar(number, torch.bfloat16), nodes)
         if name in PROMOTING:
             first = PROMOTING[name]
             nodes = (*nodes[:first], *tree_map(lambda x: _promoted(x, twins[0].dtype), nodes[first:]))
 
         def lowered(place: int, results: Any) -> Node:
-            return build.cast(results[place] if many else results, twins[place].dtype)
+            return results[place] if many else results
 
         def recipe(place: int) -> Recipe:
             return lambda source: lowered(place, LOWERINGS[name](source, *nodes[1:], **options))
@@ -115,7 +119,8 @@ class Dispatcher(Tracer):
             aliases = name == "view" or (torch.is_tensor(args[0]) and _shares_memory(twin, self.real(args[0])))
             if aliases and name == "lift_fresh":
                 aliases, twin = False, twin.clone()
-            wrapped.append(self.wrap(lowered(place, results), twin, args[0] if aliases else None, recipe(place)))
+            node = lowered(place, results) if aliases else build.cast(lowered(place, results), twin.dtype)
+            wrapped.append(self.wrap(node, twin, args[0] if aliases else None, recipe(place)))
         return wrapped if many else wrapped[0]
 
 

@@ -7,6 +7,7 @@ An op's rules build nodes of other ops, so these files use `ops` and `build` onl
 from typing import Any
 
 from seqx.exporter.ir.ops.base import MissingRule, Op, Whole
+from seqx.exporter.ir.ops.bfloat16 import Bfloat16
 from seqx.exporter.ir.ops.binary import (
     Add,
     Binary,
@@ -23,6 +24,7 @@ from seqx.exporter.ir.ops.binary import (
     Sub,
 )
 from seqx.exporter.ir.ops.capturing import AtStep, Captured, Put, Take
+from seqx.exporter.ir.ops.checks import Checked
 from seqx.exporter.ir.ops.elementwise import (
     Cast,
     Comparison,
