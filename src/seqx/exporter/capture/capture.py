@@ -14,6 +14,7 @@ from seqx.exporter.capture.recorder import Recorder, Trace, Way
 from seqx.exporter.capture.sizes import Limits
 from seqx.exporter.example import Example
 from seqx.exporter.ir.rewrite import Graph
+from seqx.idioms.corrections import FIRST_OF_TIES, SETTLED
 from seqx.runtime.manifest import Route
 
 _ONE_AT_A_TIME = threading.RLock()  # a capture changes globals, and must find them as it left them
@@ -49,8 +50,9 @@ def capture(
                 if not recorder.loop_plan.unroll_all():  # lifting a loop with a fixed count must not cause a refusal
                     raise
     swaps = recorder.substitutes
+    ties = [FIRST_OF_TIES] * any(call.op in SETTLED for call in trace.tracer.ledger.entries)
     return Captured(
-        trace.graph, trace.routes, limits, audit.one_step_differs, tuple(swaps.notes), tuple(swaps.adjustments)
+        trace.graph, trace.routes, limits, audit.one_step_differs, tuple(swaps.notes), (*swaps.adjustments, *ties)
     )
 
 

@@ -15,6 +15,7 @@ from seqx.exporter.capture.decisions import Coverage, is_decision
 from seqx.exporter.capture.location import Site, user_site
 from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.tensors import Traced
+from seqx.idioms.corrections import SETTLED, settled
 
 VALUE_READERS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 _COPIES = ("clone", "_to_copy", "copy_", "cat", "concat", "stack", "_unsafe_view", "type_as", "dropout", "detach_")
@@ -93,6 +94,8 @@ class Ledger(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1
         name, moves = _described(func)
+        if name in SETTLED and not isinstance(args[0], Traced):
+            func = settled(func)
         return self._enter(name, func, args, kwargs or {}, moves)
 
     def _enter(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], moves: bool) -> Any:
