@@ -110,25 +110,38 @@ def rescaled(x):
 
 REFUSED = {
     "inference mode": lambda x: x * 1 if torch.is_inference_mode_enabled() else x.clamp(-1e20, 1e20),
-    "a clamp in a bounded place": lambda x: x.tanh() if len(x) == 1 else x.tanh().clamp(min=-1 + 1e-30, max=2),
-    "a clamp at batch 1": lambda x: x.clamp(-1e20, 1e20) if len(x) == 1 else x * 1,
-    "a sentinel at batch 1": lambda x: torch.where(x == -999, 0, x) if len(x) < 2 else x * 1,
-    "a soft cap at batch 1": lambda x: 1e5 * torch.tanh(x / 1e5) if len(x) == 1 else x * 1,
     "a clamp for users alone": checked(lambda x: x * 1 if is_compiling() else x.clamp(-1e20, 1e20)),
     "a clamp for exporters alone": checked(lambda x: x.clamp(-1e20, 1e20) if is_compiling() else x * 1),
     "a test for users alone": lambda x: x * 2 if not is_compiling() and x.max() > 1e20 else x * 1,
     "a cure for users alone": lambda x: x.nan_to_num() if not is_compiling() and x.isnan().any() else x * 1,
     "a number for users alone": rescaled,
+    "a write through unfold": writing(lambda y: y.unfold(2, 1, 1).clamp_(-1e20, 1e20)),
+    "a write through NumPy": write_through_numpy,
+}
+ONE_LENGTH = {
     "digits": lambda x: x * len(str(x.shape[1])[3:]) + x,
     "digits as a key": lambda x: x * {"777": 2}.get(f"{x.shape[1]}", 3),
     "digits in a text": lambda x: x * 2 if len(f"n={x.shape[1]}") > 7 else x * 3,
     "digits of a shape": lambda x: x * 2 if len(str(x.shape)) > 26 else x * 3,
-    "a write through unfold": writing(lambda y: y.unfold(2, 1, 1).clamp_(-1e20, 1e20)),
-    "a write through a view that only batch 1 has": writing(lambda y: y.transpose(0, 2).flatten(1).clamp_(-1e20, 1e20)),
     "a window by layout": lambda x: (x[:, -700:] if x.mT.stride(1) == 1 else x).sum(1),
     "a window for plain tensors": lambda x: (x if torch.overrides.has_torch_function((x,)) else x[:, -700:]).sum(1),
-    "a write through NumPy": write_through_numpy,
 }
+SEVERAL_ROWS = {
+    "a clamp in a bounded place": lambda x: x.tanh() if len(x) == 1 else x.tanh().clamp(min=-1 + 1e-30, max=2),
+    "a clamp at batch 1": lambda x: x.clamp(-1e20, 1e20) if len(x) == 1 else x * 1,
+    "a sentinel at batch 1": lambda x: torch.where(x == -999, 0, x) if len(x) < 2 else x * 1,
+    "a soft cap at batch 1": lambda x: 1e5 * torch.tanh(x / 1e5) if len(x) == 1 else x * 1,
+    "a write through a view that only batch 1 has": writing(lambda y: y.transpose(0, 2).flatten(1).clamp_(-1e20, 1e20)),
+}
+
+
+@pytest.mark.parametrize("name", [*ONE_LENGTH, *SEVERAL_ROWS])
+def test_a_path_that_differs_at_other_sizes_rules_them_out(name, tmp_path):
+    model, manifest = export((ONE_LENGTH | SEVERAL_ROWS)[name], tmp_path)
+    assert manifest.fixed_length == (9 if name in ONE_LENGTH else None)
+    assert name in ONE_LENGTH or (manifest.min_batch, manifest.max_batch) == (2, None)
+    assert any("test_other_paths.py:" in note for note in manifest.notes)
+    assert_close(seqx.Session(tmp_path / "m.onnx").run(1e22 * noise(2, 9, 5)), model(1e22 * noise(2, 9, 5)))
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -173,8 +186,9 @@ def test_a_model_that_cannot_be_audited_is_refused(tmp_path):
         assert torch.overrides.has_torch_function((x,)) or x.shape[1] == 9
         return x * 1
 
+    model = Lambda(lambda m, x: only_at_the_examples_length(x))
     with pytest.raises(seqx.ExportError, match=r"test_other_paths\.py:\d+ when it is run again"):
-        export(only_at_the_examples_length, tmp_path)
+        seqx.export(model, (noise(2, 9, 5),), tmp_path / "m.onnx", max_length=60)
 
 
 def test_a_model_with_another_answer_for_one_step_does_not_stream(tmp_path):

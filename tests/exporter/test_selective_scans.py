@@ -198,7 +198,7 @@ def test_export_leaves_the_model_as_it_was(tmp_path):
     ("example", "options", "cause"),
     [
         ((ids(1, 8), ids(1, 8)), {}, "do not fit forward"),
-        ((ids(1, 8)[0],), {}, "needs a batch axis"),
+        ((ids(1, 8),), {"time_axis": 2}, "cannot have time on axis 2"),
         ((ids(1, 8)[:0],), {}, "is empty"),
         ((ids(1, 8).float(),), {}, "fails on one row"),
         (([1, 2, 3],), {}, "no tensor"),

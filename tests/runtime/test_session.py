@@ -118,7 +118,7 @@ def test_model_that_looks_ahead_runs_whole_and_does_not_stream(tmp_path):
         (np.array([[True]]), "must hold int64"),
         ("text", "must hold int64"),
         (None, "must hold int64"),
-        (np.array([1]), r"shape \[batch, time\]"),
+        (np.array([[[1]]]), r"shape \[batch, time\]"),
         (np.array([[1], [1]]), "batch of 1"),
         (np.zeros((1, 0), int), "time axis has size 0"),
         (np.zeros((0, 1), int), "batch axis has size 0"),

@@ -51,17 +51,17 @@ def bench(
     from seqx.parity.probes import draw
     from seqx.parity.report import replay_in_words
     from seqx.parity.torchscript import open_session
-    from seqx.runtime.inputs import require_batch, require_length
+    from seqx.runtime.inputs import require_batch, require_whole_length
     from seqx.runtime.measurement import measure
 
     flags.require_source(source)
     with working(f"Timing {model}") as progress:
         session = open_session(model, device=device, threads=threads, kernels=kernels, tf32=tf32)
         manifest = session.manifest
-        length = length or max(min(DEFAULT_LENGTH, manifest.max_length or DEFAULT_LENGTH), manifest.min_length)
-        batch = batch or manifest.step_batch or 1
+        length = length or manifest.fitted_length(DEFAULT_LENGTH)
+        batch = batch or manifest.fitted_batch(1)
         require_batch(manifest, batch)
-        require_length(manifest, length)
+        require_whole_length(manifest, length)
         inputs = draw(manifest, batch, length)
         # Before PyTorch is loaded, so that the memory is the file's own.
         measurement, pytorch_seconds = measure(session, inputs, seconds), None

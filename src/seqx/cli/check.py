@@ -57,7 +57,7 @@ def check(
         if loaded and flags.example:
             from seqx.sources import make_example
 
-            example = make_example(loaded.model, flags.input or (), flags.example, time_axis=flags.time_axis).inputs
+            example = make_example(loaded.model, flags.input or (), flags.example, time_axis=flags.axis_of_time).inputs
         report = checker.check(
             model,
             original,

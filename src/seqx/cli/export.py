@@ -59,7 +59,7 @@ def export(
 
         refuse_overwriting(out, (*loaded.files, loaded.tokenizer))
         example = make_example(
-            loaded.model, flags.input or (), flags.example, time_axis=flags.time_axis, max_length=max_length
+            loaded.model, flags.input or (), flags.example, time_axis=flags.axis_of_time, max_length=max_length
         )
         result = pipeline.export(
             loaded.model,
@@ -79,6 +79,7 @@ def export(
             notes=loaded.notes,
             synthetic=example.synthetic,
             end_tokens=loaded.end_tokens,
+            chat=loaded.chat,
             quantize=quantize and quantize.value,
             data=data,
             budget=budget,

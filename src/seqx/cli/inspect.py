@@ -28,6 +28,7 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
     _section("Outputs", [(*_typed(spec), "logits" if spec.logits else "") for spec in manifest.outputs])
     _section("States (past.NAME in, present.NAME out)", [(*_typed(spec), _start(spec)) for spec in manifest.states])
     _section("End tokens", [[_end_tokens(manifest)]] if manifest.end_tokens else [])
+    _section("Chat", [["has a template for seqx chat"]] if manifest.chat else [])
     _section("Limits", [[line] for line in _limits(manifest)])
     _section("Fused" if file.fused else "Recognised, and written as standard ops", [[line] for line in manifest.fused])
     _section("Not fused", [[line] for line in manifest.unfused])
@@ -55,6 +56,7 @@ def say_overview(path: Path) -> None:
     rows += [("not fused", line) for line in manifest.unfused[:3]]
     rows += [("", f"and {len(manifest.unfused) - 3} more: see seqx inspect")] if manifest.unfused[3:] else []
     rows += [("end tokens", _end_tokens(manifest))] if manifest.end_tokens else []
+    rows += [("chat", "has a template for seqx chat")] if manifest.chat else []
     rows += [("limit", line) for line in _limits(manifest)]
     say_table([*rows, *(("note", line) for line in manifest.notes)], indent="  ")
 
@@ -68,12 +70,19 @@ def _heading(file: "ModelFile") -> str:
 
 
 def _limits(manifest: "Manifest") -> list[str]:
+    from seqx.runtime.manifest import BATCH, TIME
+
+    timed, batched = manifest.has_axis(TIME), manifest.has_axis(BATCH)
+    steps, rows = manifest.fixed_length, manifest.step_batch or manifest.fixed_batch
     limits = [
         (manifest.no_stream_reason, f"does not stream: {manifest.no_stream_reason}"),
-        (manifest.min_length > 1, f"at least {manifest.min_length} steps"),
-        (manifest.max_length, f"at most {manifest.max_length} steps"),
-        (manifest.step_batch, f"a batch of exactly {manifest.step_batch}"),
-        (manifest.max_batch, f"a batch of at most {manifest.max_batch}"),
+        (timed and steps, f"exactly {steps} steps"),
+        (not steps and manifest.min_length > 1, f"at least {manifest.min_length} steps"),
+        (not steps and manifest.max_length, f"at most {manifest.max_length} steps"),
+        (manifest.remainder_rule, f"a length that is {manifest.remainder_rule}"),
+        (batched and rows, f"a batch of exactly {rows}"),
+        (not rows and manifest.min_batch > 1, f"a batch of at least {manifest.min_batch}"),
+        (not rows and manifest.max_batch, f"a batch of at most {manifest.max_batch}"),
     ]
     return [line for applies, line in limits if applies]
 

@@ -67,7 +67,16 @@ class SourceFlags:
     example: Annotated[
         Path | None, Option(metavar="INPUTS.npz", help="Real inputs, for masks and lengths that cannot be random.")
     ] = None
-    time_axis: Annotated[int, Option(min=0, metavar="N", help="The time axis of inputs that no --input describes.")] = 1
+    time_axis: Annotated[
+        str,
+        Option(metavar="N|none", help="The time axis of inputs that no --input describes. With none, they have none."),
+    ] = "1"
+
+    @property
+    def axis_of_time(self) -> int | None:
+        if not self.time_axis.isdecimal() and self.time_axis.lower() != "none":
+            raise InputError(f"--time-axis is an axis, counted from 0, or none. It cannot be {self.time_axis!r}.")
+        return int(self.time_axis) if self.time_axis.isdecimal() else None
 
     @property
     def files(self) -> tuple[Path | None, ...]:

@@ -25,7 +25,6 @@ def run(
 
     from seqx.parity.torchscript import open_session
     from seqx.runtime.files import read_arrays, replacing
-    from seqx.runtime.manifest import BATCH, TIME
 
     refuse_overwriting(out, (model, inputs))
     suffix = out.suffix.lower()
@@ -42,9 +41,6 @@ def run(
         specs = session.manifest.inputs
         if list(arrays) == [f"arr_{index}" for index in range(len(arrays))] and len(arrays) <= len(specs):
             arrays = dict(zip((spec.name for spec in specs), arrays.values(), strict=False))  # unnamed in np.savez
-        for spec in specs:
-            if spec.shape in ((BATCH, TIME), (TIME, BATCH)) and spec.name in arrays and arrays[spec.name].ndim == 1:
-                arrays[spec.name] = np.expand_dims(arrays[spec.name], spec.shape.index(BATCH))  # one sequence
         result = session.run(**arrays)
         outputs = dict(zip(names, result if isinstance(result, tuple) else (result,), strict=True))
         with replacing(out) as draft:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from seqx.exporter.ir import dims
 from seqx.idioms.use_cache import without_cache
 from seqx.runtime.manifest import BATCH, TIME, Input, Route, Shape
 
-TimeAxis = int | Mapping[str, int | Shape | None]
+TimeAxis = int | Mapping[str, int | Shape | None] | None
+_Key = TypeVar("_Key")
 
 # With smaller sizes, `time - 3` or a batch could pass for an axis that broadcasts.
 _TRACE_BATCH, _SHORTEST_TRACE = 2, 8
@@ -24,8 +25,10 @@ class Example:
     named: dict[str, Any]  # the arguments of `forward`, as given
     inputs: tuple[Input, ...]
     values: tuple[torch.Tensor, ...]
-    length: int
+    length: int  # of the trace
     batch: int = _TRACE_BATCH
+    fixed: frozenset[str] = frozenset()  # the axes that keep their size
+    least_batch: int = 1
 
     @classmethod
     def of(cls, model: torch.nn.Module, given: Any, time_axis: TimeAxis, max_length: int | None) -> "Example":
@@ -35,14 +38,38 @@ class Example:
         found = {route: value.detach() for route, value in calling.leaves(named) if torch.is_tensor(value)}
         if not found:
             raise InputError("The example holds no tensor. Pass a tuple of tensors, such as `(tokens,)`.")
+        if rows := as_one_row(found, time_axis):
+            found, named = rows, calling.replace_leaves(named, rows)
         shapes = _symbolic_shapes({_name(route): value for route, value in found.items()}, time_axis)
         inputs = tuple(
             Input(_name(route), dtype_name(value.dtype), shapes[_name(route)], route) for route, value in found.items()
         )
-        values = tuple(found.values())
-        length = next(v.shape[s.shape.index(TIME)] for s, v in zip(inputs, values, strict=True) if TIME in s.shape)
-        example = cls(named, inputs, values, min(max(length, _SHORTEST_TRACE), max(max_length or 2**31, 2)))
+        example = cls(named, inputs, tuple(found.values()), _SHORTEST_TRACE)
+        length = min(max(example.size(TIME), _SHORTEST_TRACE), max(max_length or 2**31, 2))
+        absent = frozenset(axis for axis in (BATCH, TIME) if not any(axis in spec.shape for spec in inputs))
+        example = replace(example, length=length).fixing(absent)
         return replace(example, named=without_cache(model, named, lambda: example.arguments(example.first_row())))
+
+    def size(self, axis: str) -> int:
+        """As it was given. An axis that no input has counts as 1."""
+        pairs = zip(self.inputs, self.values, strict=True)
+        return next((value.shape[spec.shape.index(axis)] for spec, value in pairs if axis in spec.shape), 1)
+
+    def varies(self, axis: str) -> bool:
+        return axis not in self.fixed
+
+    def fixing(self, axes: frozenset[str]) -> "Example":
+        example = replace(self, fixed=self.fixed | axes, length=self.size(TIME) if TIME in axes else self.length)
+        return replace(example, batch=self.size(BATCH), least_batch=self.size(BATCH)) if BATCH in axes else example
+
+    def trials(self, fixed: frozenset[str]) -> Iterator[tuple[str, "Example"]]:
+        """With these axes fixed: at the sizes that are best to trace, then nearer its own. Each names what changed."""
+        yield "", (example := self.fixing(fixed))
+        if 1 < self.size(TIME) < example.length:
+            yield TIME, (example := replace(example, length=self.size(TIME)))
+        for batch in sorted({_TRACE_BATCH, self.size(BATCH)}):
+            if example.least_batch < batch <= self.size(BATCH):
+                yield BATCH, replace(example, batch=batch, least_batch=batch)
 
     @property
     def fixed_arguments(self) -> tuple[tuple[Route, Any], ...]:
@@ -50,7 +77,11 @@ class Example:
         return tuple((route, value) for route, value in calling.leaves(self.named) if isinstance(value, plain))
 
     def shape_of(self, spec: Input) -> dims.Shape:
-        return tuple({BATCH: dims.BATCH, TIME: dims.TIME}.get(size, size) for size in spec.shape)  # type: ignore[arg-type]
+        sizes: dict[int | str, dims.Dim] = {
+            BATCH: dims.BATCH if self.varies(BATCH) else self.batch,
+            TIME: dims.TIME if self.varies(TIME) else self.length,
+        }
+        return tuple(sizes.get(size, size) for size in spec.shape)
 
     def tensors(self, batch: int = _TRACE_BATCH) -> Iterator[tuple[Input, torch.Tensor]]:
         """Each input, repeated or cut to the size of the trace."""
@@ -62,11 +93,20 @@ class Example:
             yield spec, value.clone()
 
     def first_row(self) -> list[torch.Tensor]:
-        return [value for _, value in self.tensors(batch=1)]
+        """Or as few rows as the model takes."""
+        return [value for _, value in self.tensors(self.least_batch)]
 
     def arguments(self, values: Sequence[torch.Tensor]) -> dict[str, Any]:
         routes = (spec.route for spec in self.inputs)
         return calling.replace_leaves(self.named, dict(zip(routes, values, strict=True)))
+
+
+def as_one_row(tensors: Mapping[_Key, torch.Tensor], time_axis: TimeAxis) -> dict[_Key, torch.Tensor]:
+    """Flat token ids, alone or with a mask as long, are one sequence, and get a batch axis. Others give nothing."""
+    are_ids = all(t.dim() == 1 and not t.is_floating_point() and not t.is_complex() for t in tensors.values())
+    if not isinstance(time_axis, int) or not are_ids or len({t.shape for t in tensors.values()}) != 1:
+        return {}
+    return {key: tensor.unsqueeze(int(time_axis == 0)) for key, tensor in tensors.items()}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -81,29 +121,29 @@ def _symbolic_shapes(values: dict[str, torch.Tensor], time_axis: TimeAxis) -> di
     stated = dict(time_axis) if isinstance(time_axis, Mapping) else {}
     if unknown := stated.keys() - values.keys():
         raise InputError(f"The model has no input {min(unknown)!r}. It has: {', '.join(values)}.")
-    default = time_axis if isinstance(time_axis, int) else 1
+    default = 1 if isinstance(time_axis, Mapping) else time_axis
+    if default == 1 and all(value.dim() < 2 for value in values.values()):
+        default = None
     sizes: dict[int | str, int] = {}
     shapes = {}
     # The input with the most axes goes first: it is the sequence, against which the others are read.
     order = sorted(values, key=lambda name: (stated.get(name) is None, _looks_like_state(name), -values[name].dim()))
     for name in order:
         given = tuple(values[name].shape)
-        if 0 in given:
-            raise InputError(f"The example for {name!r} is empty: its shape is {list(given)}.")
         axis = stated.get(name, default)
-        if name not in stated and TIME in sizes:
+        if name not in stated and TIME in sizes and default is not None:
             fits = -len(given) <= default < len(given) and given[default] == sizes[TIME]
             axis = default if fits and not _looks_like_state(name) else None
         shapes[name] = tuple(axis) if isinstance(axis, tuple | list) else _mark_axes(name, given, axis, sizes)
         if len(shapes[name]) != len(given):
             raise InputError(f"The example for {name!r} has shape {list(given)}, not {list(shapes[name])}.")
+        if 0 in given and not {BATCH, TIME}.isdisjoint(shapes[name]):
+            raise InputError(f"The example for {name!r} is empty: its shape is {list(given)}.")
         for label, size in zip(shapes[name], given, strict=True):
             if (sizes.setdefault(label, size) if label in (BATCH, TIME) else label) != size:
                 raise InputError(
                     f"The example for {name!r} has size {size} where {label} is {sizes.get(label, label)}."
                 )
-    if TIME not in sizes:
-        raise InputError("No input has a time axis. Say where it is with `time_axis=` or `--input`.")
     return shapes
 
 
@@ -115,14 +155,16 @@ def _looks_like_state(name: str) -> bool:
 def _mark_axes(name: str, given: tuple[int, ...], time_axis: int | None, sizes: dict[int | str, int]) -> Shape:
     shape: list[int | str] = list(given)
     if time_axis is not None:
-        if not -len(given) <= time_axis < len(given) or len(given) < 2:
+        if not -len(given) <= time_axis < len(given):
             raise InputError(
-                f"The example for {name!r} has shape {list(given)}, but needs a batch axis and time on axis "
-                f"{time_axis}. Add the missing axis, or set `time_axis=`."
+                f"The example for {name!r} has shape {list(given)}, so it cannot have time on axis {time_axis}. "
+                "Add the missing axis, or set `time_axis=`, which is None for inputs with no time."
             )
         shape[time_axis] = TIME
-    candidates = [axis for axis, size in enumerate(shape[:2]) if size != TIME and size == sizes.get(BATCH, size)]
-    if candidates:
+    beside_sequence = time_axis is not None or TIME in sizes or _looks_like_state(name)
+    leading = shape[: 1 + beside_sequence]
+    candidates = [axis for axis, size in enumerate(leading) if size != TIME and size == sizes.get(BATCH, size)]
+    if candidates and (beside_sequence or 0 not in given):
         # nn.GRU and nn.LSTM keep their states as [layers, batch, hidden].
         layered = time_axis is None and len(given) == 3 and len(candidates) == 2
         shape[candidates[layered]] = BATCH

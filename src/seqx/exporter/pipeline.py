@@ -3,9 +3,9 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -13,6 +13,7 @@ from seqx.calling.preserving import preserved
 from seqx.errors import CheckError, ExportError, InputError
 from seqx.exporter import describe
 from seqx.exporter.capture.capture import Captured, capture
+from seqx.exporter.capture.fixed_sizes import capture_widest
 from seqx.exporter.emit.onnx_model import OPSETS, OnnxOptions, to_onnx
 from seqx.exporter.emit.torchscript import save_torchscript
 from seqx.exporter.example import Example, TimeAxis
@@ -35,10 +36,12 @@ from seqx.parity.report import Report
 from seqx.quantization.modes import choose_mode
 from seqx.quantization.pipeline import quantize_draft
 from seqx.quantization.report import QuantizationReport
+from seqx.runtime.chat_settings import ChatSettings
 from seqx.runtime.files import PathLike, replacing
 from seqx.runtime.inputs import require_batch
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.model_file import read_manifest
+from seqx.runtime.size_limits import SizeLimits
 
 _SHORT = "it treats a sequence of length {} otherwise than the start of a longer one"
 
@@ -70,6 +73,7 @@ def export(
     notes: Sequence[str] = (),
     synthetic: bool = False,
     end_tokens: Sequence[int] = (),
+    chat: ChatSettings | None = None,
     quantize: str | None = None,
     data: PathLike | None = None,
     budget: float | None = None,
@@ -79,10 +83,11 @@ def export(
     """Export a model to one file that takes any batch, length and chunking, and check it against the model.
 
     `example_inputs` is a tuple of positional arguments or a dict of keyword arguments. `time_axis` is one axis for all
-    inputs, or maps input names to an axis, to None, or to a shape such as `("batch", "time", 64)`.
+    inputs, or None if only the batch varies, or maps input names to an axis, to None, or to a shape such as
+    `("batch", "time", 64)`. A size that cannot vary is fixed at the example's, and the manifest's notes say why.
     `step` makes a graph for one step of exactly `batch` rows. `inline` leaves only standard ops. `outputs` names those
     to keep. `synthetic` says that the example's values are random, and `notes` are added to the manifest.
-    `end_tokens` are the ids at which generation stops.
+    `end_tokens` are the ids at which generation stops, and `chat` is what `seqx chat` needs.
     `quantize` is a mode of `seqx.quantize`, which then also gets `data`, `budget` and `tokenizer`.
     If the check fails, this raises `CheckError` and leaves `path` as it was. A `tolerance` for it is kept in the file.
     """
@@ -93,24 +98,33 @@ def export(
         raise InputError("Only ONNX files can be quantised.")
     if tolerance is not None and not 0 < tolerance < 1:
         raise InputError(f"The tolerance is a share of the largest output, between 0 and 1, not {tolerance}.")
+    if not isinstance(chat, ChatSettings | None):
+        raise InputError(f"chat must be a seqx.runtime.chat.ChatSettings, not a {type(chat).__name__}.")
     end_tokens = _token_ids(end_tokens)
     announce = progress or (lambda stage: None)
     example = Example.of(model, example_inputs, time_axis, max_length)
+    if not example.varies(TIME.name) and (step or last_only or max_length):
+        raise InputError("No input has a time axis, so there is no step, last step or maximum length to ask for.")
     with preserved(model) as guard, replacing(path) as draft:
         with workspace():
             announce("Capturing the model")
             with stand_ins.recording() as usage:
-                captured = capture(model, example, outputs, guard, synthetic, max_length)
+                example, captured = capture_widest(
+                    model,
+                    example,
+                    lambda sized: capture(model, sized, outputs, guard, synthetic, max_length),
+                    guard,
+                    _why_length_must_vary(example, step, last_only, synthetic, max_length),
+                )
             announce("Fusing and finding the state")
             graph = optimize(captured.graph, kernels=format == "onnx")
             manifest = _manifest(graph, captured, example, synthetic, last_only, max_length)
             manifest = replace(manifest, notes=tuple(dict.fromkeys((*notes, *usage.notes, *manifest.notes))))
             manifest = replace(manifest, step_batch=batch if step else None, tolerance=tolerance)
-            require_batch(manifest, manifest.step_batch or 1)
-            manifest = _with_end_tokens(manifest, end_tokens)
+            require_batch(replace(manifest, step_batch=None), manifest.fitted_batch(1))
+            manifest = _with_end_tokens(replace(manifest, chat=chat), end_tokens)
             graph = run(keep_last_step, graph) if last_only else graph
-            whole_only = "it was exported as stateless" if stateless else captured.one_step_differs and _SHORT.format(1)
-            stateful, manifest = _with_state(graph, manifest, whole_only)
+            stateful, manifest = _with_state(graph, manifest, _why_whole_only(example, captured, stateless))
             announce("Recording parity cases")
             original = Original(model, manifest, example.named)
             manifest = replace(manifest, cases=cases.record(original, manifest))
@@ -152,6 +166,30 @@ def _validate(
             raise InputError(f"{name} has no values: it is on the meta device. Load the weights first.")
 
 
+def _why_length_must_vary(
+    example: Example, step: bool, last_only: bool, synthetic: bool, max_length: int | None
+) -> str:
+    if synthetic:
+        return "To fix the length instead, write it in place of `time` in --input, or give an --example of that length."
+    if step or last_only or max_length not in (None, example.size(TIME.name)):
+        option = "step" if step else "last_only" if last_only else "max_length"
+        return f"Without the option {option}, the length would be fixed at the example's."
+    return ""
+
+
+def _why_whole_only(example: Example, captured: Captured, stateless: bool) -> str:
+    """A known reason why it must not stream, if there is one."""
+    if stateless:
+        return "it was exported as stateless"
+    if not example.varies(TIME.name):
+        return (
+            "its length is fixed" if any(TIME.name in spec.shape for spec in example.inputs) else "it has no time axis"
+        )
+    if not example.varies(BATCH.name):
+        return "its batch is fixed"
+    return _SHORT.format(1) if captured.one_step_differs else ""
+
+
 def _token_ids(given: Any) -> tuple[int, ...]:
     try:
         ids = list(given) if isinstance(given, Iterable) else [given]
@@ -176,14 +214,13 @@ def _manifest(
     limits = captured.limits
     if max_length and not limits.min_length <= max_length <= (limits.max_length or max_length):
         raise ExportError("\n".join([f"The model cannot take {max_length} steps.", *limits.notes]))
+    limits = replace(limits, max_length=max_length or limits.max_length)
     inputs = describe.inputs_of(graph, example, synthetic)
     fused, unfused = describe.fusions_of(graph)
     return Manifest(
         inputs,
         describe.outputs_of(graph, captured.routes, inputs, last_only),
-        min_length=limits.min_length,
-        max_length=max_length or limits.max_length,
-        max_batch=limits.max_batch,
+        **{field.name: getattr(limits, field.name) for field in fields(SizeLimits)},
         context=describe.context_of(graph),
         fused=fused,
         unfused=unfused,
@@ -193,8 +230,7 @@ def _manifest(
     )
 
 
-def _with_state(graph: Graph, manifest: Manifest, whole_only: str | Literal[False]) -> tuple[Graph, Manifest]:
-    """`whole_only` is a known reason why it must not stream, if there is one."""
+def _with_state(graph: Graph, manifest: Manifest, whole_only: str) -> tuple[Graph, Manifest]:
     if whole_only:
         return graph, _without_state(manifest, whole_only)
     try:

@@ -1,7 +1,7 @@
-"""Finds a model that treats a sequence below its minimum length otherwise than as the start of a longer one.
+"""Finds a model that treats a sequence of a length that its file rules out otherwise than as the start of a longer one.
 
 A stream cannot know whether more steps will follow, so it always gives such a start. That suits a model that merely
-fails on so few steps, but not one that has another answer for them.
+fails at that length, but not one that has another answer there.
 """
 
 from pathlib import Path
@@ -24,21 +24,30 @@ _ROWS = 3
 
 
 def length_with_another_answer(path: Path, original: Original) -> int | None:
-    """A length below the file's minimum at which the model runs, and disagrees with a stream."""
+    """A length that the file takes only as a stream's start, at which the model runs, and disagrees with a stream."""
     manifest = original.manifest
-    if manifest.min_length == 1 or not manifest.streamable:
+    if (manifest.min_length == 1 and not manifest.remainder_rule) or not manifest.streamable:
         return None
     session, shortest = open_session(path), manifest.min_length
     if not session.streamable:
         return None
-    batch = manifest.step_batch or min(_ROWS, manifest.max_batch or _ROWS)
-    lengths = sorted({*range(1, min(shortest, 5)), shortest // 2, shortest - 1})
+    batch = manifest.fitted_batch(_ROWS)
+    longest = manifest.fitted_length(shortest + manifest.length_period) if manifest.remainder_rule else shortest
+    between = list(range(shortest, longest))
+    nearby = {
+        *range(1, min(shortest, 5)),
+        shortest // 2,
+        shortest - 1,
+        *between[:: len(between) // 16 + 1],
+        longest - 1,
+    }
+    lengths = [length for length in sorted(nearby) if length and not manifest.takes_length(length)]
     for seed, magnitude in enumerate(_MAGNITUDES):
         with np.errstate(over="ignore"):
-            drawn = draw(manifest, batch, shortest, seed)
+            drawn = draw(manifest, batch, longest, seed)
             inputs = [x * x.dtype.type(magnitude) if x.dtype.kind == "f" else x for x in drawn]
         # At a magnitude where valid lengths disagree too, rounding is the cause.
-        if not _disagrees(session, original, inputs, batch, shortest):
+        if not _disagrees(session, original, inputs, batch, longest):
             for length in lengths:
                 if _disagrees(session, original, select(manifest, inputs, slice(length)), batch, length):
                     return length

@@ -97,6 +97,8 @@ class Schedule:
         lengths = set(effort.long)
         if context := self.manifest.context:
             lengths |= {context - 1, context, context + 1, 2 * context + 3}
+        if (period := self.manifest.length_period) > 1:  # short lengths all fall to the shortest
+            lengths |= {self.manifest.min_length + count * period for count in (1, 2)}
         self._climb(sorted({self._within_limits(1, length)[1] for length in lengths}), effort)
         if self._failures:
             batch, length, error = self._failures[0]
@@ -131,8 +133,9 @@ class Schedule:
             self.notes.append(f"The example was not compared, because the file does not take it. {error}")
             return
         batch, length = self._affordable(given.batch, given.length, effort)
-        if length > given.length:
-            self.notes.append(f"The example was not compared, because the file needs at least {length} steps.")
+        if length > given.length or self.manifest.min_batch > given.batch:
+            needed = f"{length} steps" if length > given.length else f"{batch} rows"
+            self.notes.append(f"The example was not compared, because the file needs at least {needed}.")
             return
         if batch < given.batch or length < given.length:
             self.notes.append(f"The example was cut to batch {batch} and length {length} for the comparison.")
@@ -161,10 +164,7 @@ class Schedule:
         return self._within_limits(batch, length)
 
     def _within_limits(self, batch: int, length: int) -> tuple[int, int]:
-        manifest = self.manifest
-        batch = manifest.step_batch or min(batch, manifest.max_batch or batch)
-        length = max(length, manifest.min_length)
-        return batch, min(length, manifest.max_length or length)
+        return self.manifest.fitted_batch(batch), self.manifest.fitted_length(length)
 
     def _probe(self, batch: int, length: int) -> Probe | None:
         """A new probe, or None if it was made before or the original fails."""

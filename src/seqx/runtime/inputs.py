@@ -30,9 +30,16 @@ def read_chunk(
         raise InputError(f"The model's inputs are {', '.join(names)}, but it was given {given}.")
     values = [*positional, *(named[name] for name in rest)]
     arrays = [_convert(spec, value) for spec, value in zip(manifest.inputs, values, strict=True)]
+    arrays = [with_batch_axis(spec.shape, array) for spec, array in zip(manifest.inputs, arrays, strict=True)]
     sizes = _named_sizes(manifest.inputs, arrays)
     batch, length = sizes.get(BATCH, default_batch), sizes.get(TIME, 1)
     return Chunk(arrays, batch, length, None if lengths is None else _row_lengths(lengths, batch, length))
+
+
+def with_batch_axis(shape: Shape, array: np.ndarray) -> np.ndarray:
+    """A flat list, such as one of token ids, is one sequence."""
+    is_one_row = array.ndim == 1 and shape in ((BATCH, TIME), (TIME, BATCH))
+    return np.expand_dims(array, shape.index(BATCH)) if is_one_row else array
 
 
 def require_ids(manifest: Manifest, arrays: Sequence[np.ndarray]) -> None:
@@ -52,8 +59,23 @@ def require_batch(manifest: Manifest, batch: int) -> None:
         raise InputError(
             f"This step file takes a batch of exactly {manifest.step_batch}, not {batch}. Export it for that batch."
         )
-    if manifest.max_batch is not None and batch > manifest.max_batch:
-        raise InputError(f"This model takes a batch of at most {manifest.max_batch}, not {batch}.")
+    if batch != (nearest := manifest.fitted_batch(batch)):
+        bound = "exactly" if manifest.fixed_batch else "at most" if nearest < batch else "at least"
+        raise InputError(f"This model takes a batch of {bound} {nearest}, not {batch}.")
+
+
+def require_whole_length(manifest: Manifest, length: int) -> None:
+    if not manifest.has_axis(TIME) and length != 1:
+        raise InputError("This model has no time axis, so it has no length to choose.")
+    if manifest.fixed_length not in (None, length):
+        raise InputError(
+            f"This model takes exactly {manifest.fixed_length} steps, not {length}. `seqx inspect` says why."
+        )
+    if length < manifest.min_length:
+        raise InputError(f"This model needs at least {manifest.min_length} steps, not {length}.")
+    require_length(manifest, length)
+    if not manifest.has_remainder(length):
+        raise InputError(f"This model needs a length that is {manifest.remainder_rule}, not {length}.")
 
 
 def require_length(manifest: Manifest, total: int) -> None:

@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from seqx.errors import InputError
+from seqx.runtime.chat_settings import ChatSettings
 from seqx.runtime.records import from_plain, to_plain
+from seqx.runtime.size_limits import SizeLimits
 
 METADATA_KEY = "seqx"
 FORMAT_VERSION = 1
@@ -89,16 +91,13 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Manifest(SizeLimits):
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     states: tuple[State, ...] = ()
     streamable: bool = True  # chunks equal one pass; a model with no memory streams with no states
     no_stream_reason: str = ""
     step_batch: int | None = None  # set in a step file: its graph takes exactly this batch and one step
-    min_length: int = 1  # of a whole sequence, not of a chunk
-    max_length: int | None = None  # of a whole sequence, over all its chunks
-    max_batch: int | None = None
     context: int | None = None  # the longest reach of a convolution or shift, so that probes can cover it
     taps: tuple[Tap, ...] = ()  # in the order in which the modules return
     fused: tuple[str, ...] = ()  # one line for each fused op: "layers.0.ssm: SelectiveScan"
@@ -107,12 +106,19 @@ class Manifest:
     adjustments: tuple[str, ...] = ()  # the ways in which the original is corrected before a comparison
     fixed_arguments: tuple[tuple[Route, Any], ...] = ()  # the arguments of `forward` that are not tensors
     end_tokens: tuple[int, ...] = ()  # the ids at which generation stops
+    chat: ChatSettings | None = None  # set where the model came with a chat template
     cases: tuple[dict[str, Any], ...] = ()  # recorded parity cases
     tolerance: float | None = None  # set where the export was given one; it replaces the check's default
     quantization: dict[str, Any] | None = None  # at least mode, metric ("kl" or "relative") and budget
     heads: tuple[Head, ...] | None = None  # None where they were not recorded
     weights_hash: str = ""  # SHA-256 of the graph and all its weights, which ties a saved stream to them
     format_version: int = FORMAT_VERSION
+
+    def has_axis(self, name: str) -> bool:
+        return any(name in spec.shape for spec in self.inputs)
+
+    def fitted_batch(self, batch: int) -> int:
+        return self.step_batch or super().fitted_batch(batch)
 
     def to_json(self) -> str:
         return json.dumps(to_plain(asdict(self)), separators=(",", ":"), allow_nan=False)
@@ -156,10 +162,13 @@ def _validate(manifest: Manifest) -> None:
                 raise ValueError(f"{spec.name} has a negative size")
     for state in manifest.states:
         _validate_state(state)
-    for name in ("step_batch", "min_length", "max_length", "max_batch"):
+    for name in ("step_batch", "min_length", "max_length", "length_period", "min_batch", "max_batch"):
         limit = getattr(manifest, name)
         if limit is not None and limit < 1:
             raise ValueError(f"{name} is {limit}")
+    remainders = manifest.length_remainders
+    if not remainders or not all(0 <= left < manifest.length_period for left in remainders):
+        raise ValueError(f"length_remainders is {list(remainders)}")
     if manifest.tolerance is not None and not 0 < manifest.tolerance < 1:
         raise ValueError(f"tolerance is {manifest.tolerance}")
     if (quantization := manifest.quantization) is not None:

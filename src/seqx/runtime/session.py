@@ -11,7 +11,7 @@ from seqx.runtime.device import Device
 from seqx.runtime.engine import Engine, OnnxEngine
 from seqx.runtime.files import PathLike
 from seqx.runtime.forking import watch_forks
-from seqx.runtime.inputs import Chunk, read_chunk, require_batch, require_ids, require_length, select
+from seqx.runtime.inputs import Chunk, read_chunk, require_batch, require_ids, require_whole_length, select
 from seqx.runtime.manifest import BATCH, TIME
 from seqx.runtime.model_file import ModelFile, read_model_file
 from seqx.runtime.recycling import Recycler
@@ -91,12 +91,10 @@ class Session:
         are zeros.
         """
         manifest = self.manifest
-        chunk = read_chunk(manifest, inputs, named, lengths, manifest.step_batch or 1)
+        chunk = read_chunk(manifest, inputs, named, lengths, manifest.fitted_batch(1))
         require_batch(manifest, chunk.batch)
-        shortest = chunk.length if chunk.lengths is None else int(chunk.lengths.min())
-        if shortest < manifest.min_length:
-            raise InputError(f"This model needs at least {manifest.min_length} steps, not {shortest}.")
-        require_length(manifest, chunk.length if chunk.lengths is None else int(chunk.lengths.max()))
+        for length in [chunk.length] if chunk.lengths is None else np.unique(chunk.lengths).tolist():
+            require_whole_length(manifest, length)
         if self.streamable and (
             chunk.lengths is not None or self.piece_length(chunk.batch, chunk.length) < chunk.length
         ):
@@ -105,11 +103,11 @@ class Session:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def stream(self, batch: int | None = None) -> Stream:
-        """A new stream at the initial state. The batch is by default 1, or that of a step file."""
+        """A new stream at the initial state. The batch is by default 1, or the least that the file takes."""
         if self._no_stream_reason is not None:
             raise InputError(f"{self.path} cannot stream: {self._no_stream_reason}. Use run() on whole sequences.")
         try:
-            return Stream(self, (self.manifest.step_batch or 1) if batch is None else batch)
+            return Stream(self, self.manifest.fitted_batch(1) if batch is None else batch)
         except MemoryError as error:
             raise_run_error(error)
 
@@ -147,6 +145,7 @@ class Session:
         groups = []
         for length in np.unique(lengths).tolist():
             rows = np.flatnonzero(lengths == length)
+            rows = np.resize(rows, max(len(rows), self.manifest.min_batch))
             arrays = select(self.manifest, chunk.arrays, slice(length), rows)
             groups.append((rows, self._one_pass(Chunk(arrays, len(rows), length))))
         outputs = []

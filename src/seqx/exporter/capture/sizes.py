@@ -20,6 +20,7 @@ from seqx.calling.namespaces import is_model_code
 from seqx.errors import ExportError
 from seqx.exporter.capture.location import user_line
 from seqx.exporter.ir.dims import BATCH, TIME, Dim, bind, is_static, tidy
+from seqx.runtime.size_limits import SizeLimits
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _HUGE = 2**31
@@ -33,11 +34,16 @@ _FUNCTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Limits:
-    min_length: int = 1
-    max_length: int | None = None
-    max_batch: int | None = None
+class Tied(ExportError):
+    """The trace does not hold for other sizes of this axis."""
+
+    def __init__(self, message: str, axis: str) -> None:
+        super().__init__(message)
+        self.axis = axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits(SizeLimits):
     causes: dict[str, str] = field(default_factory=dict)  # by the name of each limit that is set
 
     @property
@@ -55,7 +61,10 @@ class Limits:
         return replace(self, causes=causes, **{name: getattr(other, name)})
 
     def __and__(self, other: "Limits") -> "Limits":
-        result = self.taking(other, "min_length") if other.min_length > self.min_length else self
+        result = self
+        for name in ("min_length", "min_batch"):
+            if getattr(other, name) > getattr(self, name):
+                result = result.taking(other, name)
         for name in ("max_length", "max_batch"):
             if (getattr(other, name) or _HUGE) < (getattr(self, name) or _HUGE):
                 result = result.taking(other, name)
@@ -72,7 +81,7 @@ class Sizes:
         self.written_at = ""  # a line that makes text of a size
         self.env = ShapeEnv(duck_shape=False)
         self._theirs = {
-            symbol: self.env.create_symbol(hint, ConstantSource(str(symbol)), DimDynamic.DYNAMIC)
+            symbol: self.env.create_symbol(max(hint, 2), ConstantSource(str(symbol)), DimDynamic.DYNAMIC)
             for symbol, hint in self.hints.items()
         }
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
@@ -150,25 +159,28 @@ class Sizes:
             (old_low, old_high), (low, high) = ranges[symbol], self._interval(condition, symbol)
             for bound, tighter, size in (("least", low > old_low, low), ("most", high < old_high, high)):
                 if tighter:
-                    name = "max_batch" if symbol == BATCH else "min_length" if bound == "least" else "max_length"
+                    name = f"{'min' if bound == 'least' else 'max'}_{'batch' if symbol == BATCH else 'length'}"
                     causes[name] = f"The {noun} is at {bound} {size}, because {line} relies on {condition}."
             low, high = ranges[symbol] = max(low, old_low), min(high, old_high)
-            if low >= high or (symbol == BATCH and low > 1):
-                raise ExportError(
-                    f"{line} ties the model to the example's {noun}: it relies on {condition}.\n"
-                    "Keep sizes symbolic: use `x.shape[i]` as it is, with no `int()`, `float()`, `math` call or "
-                    "`[item] * length`, and loop with `for t in range(length)`, not `while`."
+            if low >= high:
+                raise Tied(
+                    f"{line} relies on {condition}, which holds for one {noun} alone.\n"
+                    "To let it vary, use `x.shape[i]` as it is, with no `int()`, `float()`, `math` call or "
+                    "`[item] * length`, and loop with `for t in range(length)`, not `while`.",
+                    symbol.name,
                 )
         longest, widest = (None if ranges[symbol][1] == _HUGE else ranges[symbol][1] for symbol in (TIME, BATCH))
-        return Limits(ranges[TIME][0], longest, widest, causes)
+        return Limits(
+            min_length=ranges[TIME][0], max_length=longest, min_batch=ranges[BATCH][0], max_batch=widest, causes=causes
+        )
 
     def _interval(self, condition: Any, symbol: sympy.Symbol) -> tuple[int, int]:
         """The widest range around the example's size in which the condition holds."""
-        hint = self.hints[symbol]
+        hint, others = self.hints[symbol], (2 if symbol == BATCH else max(self.hints[BATCH], 2), 2**20)
         function = sympy.lambdify((BATCH, TIME), condition, [_FUNCTIONS, "numpy"])
 
         def holds(sizes: np.ndarray) -> np.ndarray:
-            answers = [function(*((sizes, other) if symbol == BATCH else (other, sizes))) for other in (2, 2**20)]
+            answers = [function(*((sizes, other) if symbol == BATCH else (other, sizes))) for other in others]
             return np.broadcast_to(answers[0] & answers[1], sizes.shape)
 
         near_constants = [abs(int(atom)) + shift for atom in condition.atoms(sympy.Integer) for shift in range(-8, 9)]

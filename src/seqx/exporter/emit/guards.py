@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import reduce
+from typing import Literal
 
 import onnx_ir as ir
 import sympy
@@ -15,21 +16,27 @@ from seqx.runtime.manifest import POSITION, Manifest
 class Guard:
     message: str
     size: sympy.Symbol
-    limit: int
-    is_upper: bool
+    test: Literal[">", "<", "%"]  # that a size outside the limit passes
+    limit: int  # or the period
+    remainders: tuple[int, ...] = ()  # that are allowed
     earlier: str | None = None  # the input that holds each row's steps before this chunk
 
 
 def guards_of(manifest: Manifest) -> list[Guard]:
-    """A stream's first chunk may be shorter than `min_length`, since more can follow. A step file's batch is fixed."""
+    """A stream's chunk may have a length that no whole sequence may, since more can follow. A step's batch is fixed."""
     guards = []
-    if longest := manifest.max_length:
+    if (longest := manifest.max_length) and manifest.has_axis(TIME.name):
         earlier = next((state.past for state in manifest.states if state.name == POSITION), None)
-        guards.append(Guard(f"max_length: this model takes at most {longest} steps", TIME, longest, True, earlier))
+        guards.append(Guard(f"max_length: this model takes at most {longest} steps", TIME, ">", longest, (), earlier))
     if (shortest := manifest.min_length) > 1 and not manifest.streamable:
-        guards.append(Guard(f"min_length: this model needs at least {shortest} steps", TIME, shortest, False))
-    if (widest := manifest.max_batch) and not manifest.step_batch:
-        guards.append(Guard(f"max_batch: this model takes a batch of at most {widest}", BATCH, widest, True))
+        guards.append(Guard(f"min_length: this model needs at least {shortest} steps", TIME, "<", shortest))
+    if (rule := manifest.remainder_rule) and not manifest.streamable:
+        message = f"length_period: this model needs a length that is {rule}"
+        guards.append(Guard(message, TIME, "%", manifest.length_period, manifest.length_remainders))
+    if (fewest := manifest.min_batch) > 1 and not manifest.step_batch:
+        guards.append(Guard(f"min_batch: this model needs a batch of at least {fewest}", BATCH, "<", fewest))
+    if (widest := manifest.max_batch) and manifest.has_axis(BATCH.name) and not manifest.step_batch:
+        guards.append(Guard(f"max_batch: this model takes a batch of at most {widest}", BATCH, ">", widest))
     return guards
 
 
@@ -43,8 +50,13 @@ def guard_inputs(writer: Writer, guards: list[Guard], values: list[ir.Value]) ->
         size = writer.shape([guard.size])
         if guard.earlier:
             size = op("Add", inputs[guard.earlier], size)
-        broken = op("Greater" if guard.is_upper else "Less", size, writer.literal(guard.limit))
-        passed = op("Gather", writer.literal([0]), op("Cast", broken, to=ir.DataType.INT64))
+        limit = writer.literal(guard.limit)
+        if guard.test == "%":
+            table = writer.literal([left not in guard.remainders for left in range(guard.limit)])
+            broken = op("Gather", table, op("Mod", size, limit))
+        else:
+            broken = op("Cast", op("Greater" if guard.test == ">" else "Less", size, limit), to=ir.DataType.INT64)
+        passed = op("Gather", writer.literal([0]), broken)
         writer.root[-1].name = guard.message
         zeros.append(op("ReduceSum", passed, keepdims=0))
     zero = reduce(lambda a, b: op("Add", a, b), zeros)

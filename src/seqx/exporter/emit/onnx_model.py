@@ -36,7 +36,8 @@ def to_onnx(
     translator = Translator(writer, weight_names, has_kernels=not standard)
     for name, node in graph.named_inputs.items():
         translator.written[node] = writer.add_input(name, node.shape, node.dtype)
-    if guards := guards_of(manifest):
+    sizes = {size for node in graph.inputs for size in node.shape}  # ONNX enforces a fixed size by the input's shape
+    if guards := [guard for guard in guards_of(manifest) if guard.size in sizes]:
         sized = [*graph.inputs, *(state.past for state in graph.states if state.name == POSITION)]
         given = [translator.written[node] for node in sized]
         copies = guard_inputs(writer, guards, given)

@@ -13,23 +13,22 @@ from typing import List  # noqa: F401, UP035 (the generated source uses it)
 
 import torch
 
-from seqx.exporter.emit.guards import Guard, guards_of
+from seqx.exporter.emit.guards import guards_of
 from seqx.exporter.ir import ops, torch_forms  # noqa: F401 (the generated source calls its functions)
 from seqx.exporter.ir.build import is_folded
-from seqx.exporter.ir.dims import BATCH, TIME
 from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, walk
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.ir.targets import size_source
 from seqx.models import geometric  # noqa: F401 (and these)
-from seqx.runtime.manifest import METADATA_KEY, Manifest
+from seqx.runtime.manifest import BATCH, METADATA_KEY, TIME, Manifest
 
 
 def save_torchscript(graph: Graph, manifest: Manifest, path: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(jit|TorchScript).*deprecated")
         script = _Script()
-        source = script.forward(graph, guards_of(manifest))
+        source = script.forward(graph, manifest)
         digest = hashlib.sha256(source.encode())
         for weight in script.weights.buffers():
             digest.update(weight.contiguous().numpy())
@@ -49,17 +48,23 @@ class _Script:
         self._buffers: dict[Node, str] = {}
         self._serial = count()
 
-    def forward(self, graph: Graph, guards: Iterable[Guard]) -> str:
+    def forward(self, graph: Graph, manifest: Manifest) -> str:
         inputs = graph.given
         self._names = {node: f"input{place}" for place, node in enumerate(inputs)}
-        for symbol in (BATCH, TIME):
-            holder = next(node for node in inputs if symbol in node.shape)
-            self._lines.append(f"{symbol} = {self._names[holder]}.size({holder.shape.index(symbol)})")
+        for axis in filter(manifest.has_axis, (BATCH, TIME)):
+            place, shape = next((at, spec.shape) for at, spec in enumerate(manifest.inputs) if axis in spec.shape)
+            self._lines.append(f"{axis} = input{place}.size({shape.index(axis)})")
         named = {name: self._names[node] for name, node in graph.named_inputs.items()}
-        for guard in guards:
+        for guard in guards_of(manifest):
             size = f"{guard.size} + int({named[guard.earlier]}.max())" if guard.earlier else guard.size
-            self._lines.append(f"if {size} {'>' if guard.is_upper else '<'} {guard.limit}:")
+            allowed = f" not in {list(guard.remainders)}" if guard.remainders else ""
+            self._lines.append(f"if {size} {guard.test} {guard.limit}{allowed}:")
             self._lines.append(f"    raise ValueError({guard.message!r})")
+        for place, spec in enumerate(manifest.inputs):  # a slice or a reshape would take other sizes in silence
+            if spec.shape and not manifest.streamable:
+                wanted = f"[{', '.join(map(str, spec.shape))}]"
+                self._lines.append(f"if input{place}.size() != {wanted}:")
+                self._lines.append(f"    raise ValueError('shape: input {place} must have the shape {wanted}')")
         signature = ", ".join(["self", *self._names.values()])
         results = self._write(graph.roots)
         lines = [*(f"{name} = self.{name}" for name in self._buffers.values()), *self._lines]

@@ -11,7 +11,8 @@ from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
 from seqx.exporter.capture.ledger import Gap
 from seqx.exporter.capture.location import Site, error_line
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
-from seqx.exporter.capture.sizes import Limits
+from seqx.exporter.capture.sizes import Limits, Tied
+from seqx.exporter.example import Example
 from seqx.exporter.ir.dims import BATCH, TIME
 
 _SHORTEST_AUDIT = 8
@@ -24,7 +25,8 @@ _OTHER_DIGITS = ("7", "1234567890")
 class Audit:
     def __init__(self, recorder: Recorder, trace: Trace, synthetic: bool, max_length: int | None) -> None:
         self._recorder, self._trace, self._max_length = recorder, trace, max_length
-        self._limits, self._comparer = trace.tracer.sizes.limits(), Comparer(recorder, trace, synthetic)
+        self._limits = trace.tracer.sizes.limits() & _of_example(recorder.example)
+        self._comparer = Comparer(recorder, trace, synthetic, self._within)
         self._batch = recorder.example.batch
         self._doubts = {self._batch: list(trace.tracer.doubts.values())}  # by the batch at which they arise
         self.one_step_differs = False
@@ -38,11 +40,12 @@ class Audit:
         if trace.way.compiling:
             self._follow(Way(guesses=True), self._batch)
         self._audit_batch(self._batch, length, has_own_path=trace.way.compiling)
-        self._audit_batch(1, length, has_own_path=trace.way.compiling or BATCH in self._special)
+        if self._limits.min_batch == 1 < self._batch:
+            self._audit_batch(1, length, has_own_path=trace.way.compiling or BATCH in self._special)
         if not self._comparer.runs:
             error = self._comparer.failure
             raise ExportError(f"The model fails at {error_line(error)} when it is run again to be audited: {error!r}")
-        if self._limits.min_length == 1:
+        if self._limits.takes_length(1) and not self._limits.fixed_length:
             self._audit_one_step()
         for batch, doubts in self._doubts.items():
             if doubts:
@@ -50,7 +53,7 @@ class Audit:
         return self._limits
 
     def _within(self, length: int) -> int:
-        return min(max(length, self._limits.min_length), self._limits.max_length or length + self._limits.min_length)
+        return self._limits.fitted_length(length)
 
     def _audit_batch(self, batch: int, length: int, has_own_path: bool) -> None:
         follows = batch == 1 and BATCH in self._special
@@ -60,7 +63,7 @@ class Audit:
         unseen = self._unseen()
         if has_own_path:  # it may differ by a slice, which no ledger holds
             self._compare(batch, self._within(max(length, 2 * self._limits.min_length)), by_value=True)
-        if unseen and batch == 1 and not follows:  # as when `squeeze` has dropped the batch
+        if unseen and batch == 1 < self._batch and not follows:  # as when `squeeze` has dropped the batch
             self._special.add(BATCH)
             self._audit_batch(1, length, has_own_path=True)
         elif unseen:
@@ -79,11 +82,11 @@ class Audit:
             elif doubt := self._comparer.compare(batch, length):
                 self._doubts.setdefault(batch, []).append(doubt)
         except Disagreement as found:
-            raise ExportError(str(found)) from None
+            raise (Tied(str(found), BATCH.name) if batch < self._batch else ExportError(str(found))) from None
 
     def _audit_one_step(self) -> None:
         try:
-            for batch in (self._batch, 1):
+            for batch in dict.fromkeys((self._batch, self._limits.fitted_batch(1))):
                 self._comparer.compare(batch, 1)
                 if TIME in self._special:
                     self._comparer.agree_at(batch, 1)
@@ -108,7 +111,7 @@ class Audit:
         tracer = self._trace.tracer
         for digits in _OTHER_DIGITS if tracer.sizes.written_at else ():
             other = self._recorder.trace(replace(self._trace.way, digits=digits)).tracer
-            if Gap.between(other.ledger, tracer.ledger) or other.sizes.limits() != self._limits:
+            if Gap.between(other.ledger, tracer.ledger) or other.sizes.limits() != tracer.sizes.limits():
                 raise ExportError(
                     f"{tracer.sizes.written_at} makes text of a size, and the model acts on that text, which a graph "
                     "cannot follow. Compare the number."
@@ -161,3 +164,10 @@ class Audit:
 
     def _narrow(self, other: Limits) -> None:
         self._limits = self._limits & other
+
+
+def _of_example(example: Example) -> Limits:
+    limits = Limits(min_batch=example.least_batch, max_batch=None if example.varies(BATCH.name) else example.batch)
+    return (
+        limits if example.varies(TIME.name) else replace(limits, min_length=example.length, max_length=example.length)
+    )
