@@ -251,7 +251,8 @@ class _Check:
         ways: dict[tuple[str, str, str], list[_Result]] = {}
         for result in results:
             ways.setdefault((result.runner, result.mode, result.output), []).append(result)
-        anything_finite = any(result.difference.finite for result in results)
+        all_empty = all(0 in spec.shape for spec in self.manifest.outputs)  # so that their shapes say everything
+        anything_finite = all_empty or any(result.difference.finite for result in results)
         failures: dict[_Result, str] = {}
         for peers in ways.values():
             differences = [peer.difference for peer in peers]

@@ -53,8 +53,9 @@ class Original:
         return tuple(torch.as_tensor(found[tuple(spec.route)]).numpy(force=True) for spec in self.manifest.inputs)
 
     def _first_row(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        takes_one = self.manifest.min_batch == 1
         return [
-            np.take(array, [0], spec.shape.index(BATCH)) if BATCH in spec.shape else array
+            np.take(array, [0], spec.shape.index(BATCH)) if BATCH in spec.shape and takes_one else array
             for spec, array in zip(self.manifest.inputs, inputs, strict=True)
         ]
 

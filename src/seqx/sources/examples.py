@@ -18,6 +18,7 @@ from seqx import calling
 from seqx.errors import InputError
 from seqx.exporter import example
 from seqx.runtime.files import read_arrays
+from seqx.runtime.inputs import with_batch_axis
 from seqx.runtime.manifest import BATCH, DTYPES, TIME, Shape, concrete
 from seqx.sources.user_code import blaming, seeded
 
@@ -33,7 +34,7 @@ class Example:
     """The arguments of `seqx.export` that describe a call of the model."""
 
     inputs: tuple[Tensor, ...] | dict[str, Any]
-    time_axis: int | dict[str, Any]
+    time_axis: int | dict[str, Any] | None
     synthetic: bool
     outputs: tuple[str, ...] | None  # those worth keeping, where not all are
 
@@ -43,7 +44,7 @@ def make_example(
     specs: Sequence[str] = (),
     file: Path | None = None,
     *,
-    time_axis: int = 1,
+    time_axis: int | None = 1,
     max_length: int | None = None,
 ) -> Example:
     """A call that is known to run. With both a file and specs, the file gives the values and the specs the axes."""
@@ -51,6 +52,10 @@ def make_example(
     if len(declared) < len(specs):
         raise InputError("Two --input options have the same name.")
     inferred, length = not declared and file is None, min(_LENGTH, max_length or _LENGTH)
+    if inferred and time_axis is None:
+        raise InputError(
+            "With no time axis, the sizes are unknown. Give --input 'NAME:DTYPE[batch,SIZE]' or --example."
+        )
     if inferred:
         declared = {_token_parameter(model): ("int64", (TIME, BATCH) if time_axis == 0 else (BATCH, TIME))}
     with seeded():
@@ -60,7 +65,9 @@ def make_example(
             tensors = _read_example(file, model, declared, time_axis)
     inputs = _bind(model, tensors)
     axes: dict[str, Any] = {name: shape for name, (_, shape) in declared.items()}
-    if time_axis != 1:  # On the usual axis, the exporter tells sequences from the other inputs itself.
+    if time_axis is None:
+        axes = dict.fromkeys(tensors) | axes
+    elif time_axis != 1:  # On the usual axis, the exporter tells sequences from the other inputs itself.
         axes = {name: time_axis for name, tensor in tensors.items() if tensor.dim() > max(time_axis, 1)} | axes
     if isinstance(inputs, tuple):  # The exporter names the members of *args by their place.
         routes = [".".join(map(str, route)) for route, _ in calling.leaves(calling.name_arguments(model, inputs))]
@@ -71,7 +78,12 @@ def make_example(
     arguments = trial.named if inferred else trial.arguments(trial.first_row())
     fix = f"Describe its inputs with {_SPEC_HELP}, or give real ones with --example."
     with seeded(), blaming("run the model", fix), torch.no_grad(), _Lookups() as lookups:
-        result = calling.call(model, arguments)
+        try:
+            result = calling.call(model, arguments)
+        except Exception:
+            if file is None:
+                raise
+            result = calling.call(model, trial.named)  # it may work at the example's own sizes alone
     if inferred and not lookups.saw(*tensors.values()):
         raise InputError(f"The model does not start with an embedding, so its input is unknown. Give {_SPEC_HELP}.")
     only_logits = _is_from_transformers(model) and isinstance(result, Mapping) and "logits" in result
@@ -101,7 +113,7 @@ def _random(name: str, dtype: str, shape: Shape, length: int) -> Tensor:
 
 
 def _read_example(
-    file: Path, model: nn.Module, declared: Mapping[str, tuple[str, Shape]], time_axis: int
+    file: Path, model: nn.Module, declared: Mapping[str, tuple[str, Shape]], time_axis: int | None
 ) -> dict[str, Tensor]:
     arrays = read_arrays(file)
     arrays = arrays if isinstance(arrays, dict) else {"arr_0": arrays}
@@ -110,26 +122,20 @@ def _read_example(
     arrays = {unnamed.get(name, name): array for name, array in arrays.items()}
     if absent := [name for name in declared if name not in arrays]:
         raise InputError(f"{file} has no array {absent[0]!r}. It has: {', '.join(arrays)}.")
-    # Token ids alone, or with a mask as long, are one sequence.
-    is_one_row = len({array.shape for array in arrays.values()}) == 1 and all(
-        array.ndim == 1 and array.dtype.kind in "biu" for array in arrays.values()
-    )
     tensors = {}
     for name, array in arrays.items():
         if array.dtype.name not in DTYPES or not array.size or np.isnan(array).any():
             raise InputError(f"{name} in {file} must hold numbers, at least one and no NaN.")
         # NumPy's defaults and compact storage types are rarely what a float32 model takes.
         natural = "float32" if array.dtype.kind == "f" else "bool" if array.dtype.kind == "b" else "int64"
-        if name in declared and declared[name][1] in ((BATCH, TIME), (TIME, BATCH)) and array.ndim == 1:
-            array = np.expand_dims(array, declared[name][1].index(BATCH))
-        elif name not in declared and is_one_row:
-            array = np.expand_dims(array, 1 if time_axis == 0 else 0)
         dtype, shape = declared.get(name, (natural, array.shape))
+        array = with_batch_axis(shape, array)
         sizes = zip(shape, array.shape, strict=False)
         if len(shape) != array.ndim or any(want != got for want, got in sizes if isinstance(want, int)):
             raise InputError(f"{name} in {file} has the shape {list(array.shape)}, but --input says {list(shape)}.")
         tensors[name] = torch.from_numpy(array.astype(dtype, order="C"))
-    return tensors
+    undeclared = {name: tensor for name, tensor in tensors.items() if name not in declared}
+    return tensors | example.as_one_row(undeclared, time_axis)
 
 
 def _parameters(model: nn.Module) -> dict[str, inspect.Parameter]:
