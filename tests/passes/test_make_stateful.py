@@ -110,7 +110,7 @@ def test_a_state_is_named_after_its_module():
 
 
 def test_steps_are_counted_on_request():
-    assert [state.name for state in make_stateful(graph_of(sequence(4)), count_steps=True).states] == ["position"]
+    assert [state.name for state in make_stateful(graph_of(sequence(4)), max_length=100).states] == ["position"]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_steps_are_counted_on_request():
         (lambda x: convolved(x, weight(4, 4, 1), stride=2), "takes strides in time"),
         (lambda x: ops.Div.of(x, TIME), "uses the length of the whole sequence"),
         (lambda x: ops.Sub.of(x, build.narrow(x, 1, TIME - 1, TIME)), "uses the last step for earlier ones"),
-        (lambda x: build.matmul(x, build.transpose(x)), "relates every step to every other"),
+        (lambda x: build.matmul(x, build.transpose(x)), "has two time axes"),
         (lambda x: build.pad(x, 1, 1, 0), "does not have one entry for each step"),
         (partial(attention, causal=False), "is not causal"),
     ],

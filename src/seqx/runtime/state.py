@@ -11,6 +11,7 @@ from seqx.runtime.manifest import CAPACITY, Manifest, concrete
 
 STATE_VERSION = 1
 _PREFIX = "past."
+_LEAST_RING_PIECE = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,16 +61,28 @@ def initial_values(manifest: Manifest, batch: int, capacity: int = 0) -> list[np
     return values
 
 
+def ring_piece(manifest: Manifest) -> int | None:
+    """The most steps that one call may take, if a cache is a ring. A ring has that many slots beyond its window."""
+    windows = [state.window for state in manifest.states if state.window]
+    return (1 if manifest.step_batch else max(_LEAST_RING_PIECE, min(windows) // 4)) if windows else None
+
+
 def with_capacity(
     manifest: Manifest, values: Sequence[np.ndarray], steps: np.ndarray, capacity: int
 ) -> list[np.ndarray]:
-    """The same state with its caches resized. Past its own steps, each row of a cache is zeros."""
-    resized = list(values)
+    """The same state with its caches resized for so many steps. A slot that holds no step still needed is zeros."""
+    resized, piece = list(values), ring_piece(manifest) or 0
     for index, (state, value) in enumerate(zip(manifest.states, values, strict=True)):
         if state.in_place or CAPACITY in state.shape:
-            resized[index] = np.zeros(concrete(state.shape, len(steps), capacity=capacity), state.dtype)
+            slots = min(capacity, state.window - 1 + piece) if state.window else capacity
+            resized[index] = np.zeros(concrete(state.shape, len(steps), capacity=slots), state.dtype)
+            old, new = (np.moveaxis(cache, state.cache_axis, 1) for cache in (value, resized[index]))
             for row, seen in enumerate(steps):
-                resized[index][row, :seen] = value[row, :seen]
+                if state.window and seen > min(old.shape[1], state.window - 1):
+                    kept = np.arange(seen - state.window + 1, seen)
+                    new[row, kept % new.shape[1]] = old[row, kept % old.shape[1]]
+                else:
+                    new[row, :seen] = old[row, :seen]
     return resized
 
 
@@ -83,8 +96,10 @@ def require_fit(state: StreamState, manifest: Manifest, fingerprint: str) -> Non
         raise InputError("This state is damaged: it has seen more steps than the model takes.")
     for spec in manifest.states:
         value, capacity = state.values.get(spec.name), int(steps.max())
-        if value is not None and value.ndim > 1 and CAPACITY in spec.shape:
-            capacity = max(capacity, value.shape[1])  # the rows may have been chosen from among longer ones
+        if value is not None and value.ndim > spec.cache_axis and CAPACITY in spec.shape:
+            capacity = max(
+                min(capacity, spec.window or capacity), value.shape[spec.cache_axis]
+            )  # the rows may have been chosen from among longer ones
         shape = concrete(spec.shape, len(steps), capacity=capacity)
         if value is None or value.shape != shape or value.dtype != spec.dtype:
             raise InputError(f"This state is damaged: {spec.name} is not a {spec.dtype} array of shape {list(shape)}.")

@@ -17,12 +17,17 @@ from seqx.runtime.inputs import Chunk, along, read_chunk, require_batch, require
 from seqx.runtime.manifest import BATCH, CAPACITY, Manifest, Output, concrete
 from seqx.runtime.recycling import Recycler
 from seqx.runtime.slots import Slots
-from seqx.runtime.state import StreamState, initial_values, require_fit, row_index, with_capacity
+from seqx.runtime.state import StreamState, initial_values, require_fit, ring_piece, row_index, with_capacity
 
 Result = Any  # one array for one output, else a tuple of them
 
 _FIRST_CAPACITY = 64
 _BAD_INDEX = re.compile("out of data bounds|Out of range value in index tensor")  # from Gather and GatherElements
+_FAILED_CHECK = re.compile(r"(?:Name:'|RuntimeError: )(.*) \[.*check(?:_\d+)?\]")
+
+
+class RejectedValues(InputError):
+    """The graph has a check on its values, which they failed."""
 
 
 class Host(Protocol):
@@ -35,7 +40,7 @@ class Host(Protocol):
     @property
     def engine(self) -> Engine: ...
 
-    def piece_length(self, batch: int, length: int) -> int: ...
+    def piece_length(self, batch: int, length: int, earlier: int = 0) -> int: ...
 
     def resume(self, state: StreamState) -> "Stream": ...
 
@@ -66,6 +71,7 @@ class Stream:
         self._manifest = session.manifest
         self._grows = any(CAPACITY in state.shape for state in self._manifest.states)
         self._has_cache = any(state.in_place for state in self._manifest.states)
+        self._ring_piece = ring_piece(self._manifest)
         self._is_step = step_test(self._manifest, self.batch)
         self._lock = threading.RLock()
         self.reset()
@@ -183,7 +189,8 @@ class Stream:
             total = steps + chunk.length
             require_length(self._manifest, total)
             require_ids(self._manifest, chunk.arrays)
-            if total > store.room or store.soiled:
+            # A long chunk goes round a ring, over steps that a failure would have to leave as they were.
+            if total > store.room or store.soiled or chunk.length > (self._ring_piece or chunk.length):
                 capacity = max(total, 2 * store.room) if total > store.room else store.room
                 now = self._holding(store.slots.read(slot), self.steps, capacity)
             return self._run(chunk, now, last)
@@ -197,7 +204,7 @@ class Stream:
         """Run a valid chunk in pieces that stay in the processor's caches. The slot in `now` is only read."""
         manifest, (store, source, steps) = self._manifest, now
         spare = [slot for slot in range(3) if slot != source]
-        size = self.session.piece_length(chunk.batch, chunk.length)
+        size = self.session.piece_length(chunk.batch, chunk.length, steps)
         outputs = self._new_outputs(chunk.batch, size if last else chunk.length, self.session.recycler.empty)
         for number, start in enumerate(range(0, chunk.length, size)):
             length, target = min(size, chunk.length - start), spare[number % 2]
@@ -255,6 +262,8 @@ def raise_run_error(error: BaseException) -> NoReturn:
         raise error
     if isinstance(error, MemoryError) or "Failed to allocate" in str(error) or "bad_alloc" in str(error):
         raise SeqxError("There is not enough memory for this input. Use a smaller batch or shorter chunks.") from error
+    if check := _FAILED_CHECK.search(str(error)):
+        raise RejectedValues(f"The file rejects these values: {check[1]}.") from error
     if _BAD_INDEX.search(str(error)):
         raise InputError(f"An id or index is negative, or outside its table: {reason(error)}") from error
     raise SeqxError(f"The model failed on this input: {reason(error)}") from error

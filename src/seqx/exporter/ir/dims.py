@@ -16,6 +16,11 @@ Shape = tuple[Dim, ...]
 Axes = tuple[int | None, ...]
 
 
+def capacity_for(window: int | None) -> sympy.Symbol:
+    """Caches that keep equally many steps have one size."""
+    return CAPACITY if window is None else sympy.Symbol(f"{manifest.CAPACITY}_{window}", positive=True, integer=True)
+
+
 def tidy(size: Dim) -> Dim:
     """One spelling for each size, so that `==` compares meanings."""
     if isinstance(size, sympy.Basic) and not size.is_Symbol:

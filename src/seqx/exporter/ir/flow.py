@@ -4,10 +4,11 @@ A rule gives the node for one chunk together with its `Flow`, so the two cannot 
 value's timing belongs in the `Flow`: a rule reads its arguments' flows, and states its own.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from seqx.exporter.ir.dims import TIME, Dim, axes_with, is_static, tidy
+from seqx.exporter.ir.dims import TIME, Dim, axes_with, is_static, quotient, tidy
 from seqx.exporter.ir.node import Node
 
 LOOKS_AHEAD = "looks ahead in time"
@@ -48,12 +49,22 @@ class Keep(Protocol):
     def __call__(self, value: Node, /) -> None: ...
 
 
+class CacheSlot(NamedTuple):
+    """A cache and the chunk's steps, as the file lays them out. `keep` gives the cache in the model's layout."""
+
+    past: Node
+    steps: Node
+    axis: int
+    has_rows: bool
+    keep: Callable[[Node], Node]
+
+
 class Slots(Protocol):
     def carry(self, kind: str, initial: Node) -> Slot:
         """A value that is `initial` in the first chunk."""
 
-    def cache(self, kind: str, steps: Node) -> Slot:
-        """Room for every step of a sequence [batch, time, ...]."""
+    def cache(self, kind: str, steps: Node, axis: int, window: int | None) -> CacheSlot:
+        """Room for the steps of a sequence that has time on this axis."""
 
     def position(self) -> Node:
         """How many steps came before this chunk."""
@@ -98,6 +109,11 @@ class Chunk:
         if self.axis is None or not covers_chunk(self.whole.shape[self.axis]):
             raise self.refusal("depends on the length of the whole sequence")
         return Flow(self.axis, self.whole.shape[self.axis])
+
+    def constant_flow(self) -> Flow:
+        """For a value that is the same at every step. If other axes were merged with time, they come before it."""
+        is_merged = self.axis is not None and quotient(self.whole.shape[self.axis], TIME) is not None
+        return Flow(self.axis or 0) if is_merged else self.new_flow()
 
     def last_along(self, axis: int) -> Flow:
         """For an op along time: the flow of its last argument. No other may flow, nor share that axis."""

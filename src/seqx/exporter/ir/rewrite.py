@@ -16,7 +16,12 @@ class StateSlot:
     past: Node
     present: Node
     initial: float | tuple[float, ...] = 0
-    is_cache: bool = False
+    cache_axis: int | None = None  # for a cache: the axis of its slots
+    window: int | None = None  # for a cache that keeps only so many steps
+
+    @property
+    def is_cache(self) -> bool:
+        return self.cache_axis is not None
 
 
 @dataclass(frozen=True)

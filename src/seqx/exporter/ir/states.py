@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import BATCH, TIME, with_size
+from seqx.exporter.ir.dims import BATCH, TIME, Dim, with_size
 from seqx.exporter.ir.flow import Chunk, Slots
 from seqx.exporter.ir.node import Node
 
@@ -74,12 +74,24 @@ class RunningSum:
 
 @dataclass(frozen=True)
 class Cache:
-    """Every step so far of a sequence [batch, time, ...], written in place."""
+    """The steps so far of a sequence, written in place. With a window, only so many of the latest need be kept."""
 
     kind: str
+    axis: int = 1
+    window: int | None = None
 
     def continued(self, slots: Slots, steps: Node) -> Node:
-        positions = build.broadcast(slots.position(), (BATCH,))
-        past, keep = slots.cache(self.kind, steps)
-        keep(written := ops.CacheWrite()(past, steps, positions))
-        return written
+        cache = slots.cache(self.kind, steps, self.axis, self.window)
+        places = self._slots(slots.position(), cache.past.shape[cache.axis])
+        if cache.has_rows:
+            places = build.broadcast(places, (BATCH, TIME))
+        places = build.view(places, [*[0] * cache.has_rows, *[None] * (cache.axis - cache.has_rows), places.rank - 1])
+        return cache.keep(ops.CacheWrite(cache.axis)(cache.past, cache.steps, places))
+
+    def _slots(self, position: Node, capacity: Dim) -> Node:
+        """A cache that is too small gets a slot that it lacks, so that the write fails."""
+        places = ops.Add.of(build.iota(TIME), position)
+        if self.window is None:
+            return places
+        needed = ops.Add.of(ops.Minimum.of(position, self.window - 1), TIME)
+        return ops.Where.of(ops.Le.of(needed, capacity), ops.Remainder.of(places, capacity), capacity)

@@ -8,6 +8,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -46,6 +47,15 @@ class MaskReader:
 
     def are_equal(self, mask: Node, other: Node) -> bool:
         return not any(differs for _, differs in self.cases(ops.LogicalXor.of(mask, other)))
+
+    def numbers(self, node: Node, nearest: float, farthest: float) -> list[float]:
+        """The values that it takes where the query is so many steps after the key."""
+        ends = ((1, nearest), (-1, farthest))
+        apart = frozenset(sign * (_QUERY - _KEY - int(end)) for sign, end in ends if math.isfinite(end))
+        values = [value for conditions, value in self.cases(node) if _can_hold(conditions | apart)]
+        if not all(value.is_number for value in values):
+            raise Undecided
+        return list(map(float, values))
 
     def cases(self, node: Node) -> list[Case]:
         if node not in self._known:
@@ -102,6 +112,12 @@ def _applied(node: Node, conditions: Conditions, values: Sequence[Formula]) -> I
     elif all(value.is_number for value in values):
         numbers = [build.scalar(value, arg.dtype) for value, arg in zip(values, node.args, strict=True)]
         yield conditions, _number(rebuild(node, numbers))
+    elif node.is_(ops.Abs, ops.Relu, ops.Maximum, ops.Minimum):
+        first, second = values if len(values) > 1 else (values[0], -values[0] if node.is_(ops.Abs) else sympy.S.Zero)
+        chosen = (first, first, second) if node.is_(ops.Minimum) else (second, first, first)
+        for order, result in zip(_orders(first, second), chosen, strict=True):
+            if _can_hold(conditions | order):
+                yield conditions | order, result
     elif kind in _ARITHMETIC and not any(value.is_infinite for value in values):
         yield conditions, _held_exactly(sympy.expand(_ARITHMETIC[kind](*values)), node.dtype)
     else:
@@ -135,6 +151,7 @@ def _held_exactly(formula: Formula, dtype: torch.dtype) -> Formula:
     return formula
 
 
+@lru_cache(maxsize=4096)
 def _can_hold(conditions: Conditions) -> bool:
     """False only if no integers meet the conditions: Fourier-Motzkin elimination, with a product as one unknown."""
     terms = [condition.as_coefficients_dict() for condition in conditions]

@@ -26,6 +26,7 @@ def keep_last_step(graph: Graph) -> Graph:
             axis is not None
             and cut_uses[node] == uses[node]
             and node.args
+            and all(len(axes_with(arg.shape, TIME)) < 2 for arg in node.args)  # attention streams only for every query
             and (sources := node.op.source_axes(node, axis))
         ):
             shrinking[node] = sources

@@ -12,13 +12,14 @@ from seqx.exporter.ir.flow import LOOKS_AHEAD, SO_FAR, Chunk, Flow, NotStreamabl
 from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.streaming.expose_shifts import expose_shifts
+from seqx.exporter.streaming.keys.read_keys import read_keys
 from seqx.exporter.streaming.separate_rows import separate_rows
 from seqx.exporter.streaming.slots import FileSlots
 
 
-def make_stateful(graph: Graph, count_steps: bool = False) -> Graph:
-    """`count_steps` keeps the position even if the model has no use for it."""
-    graph = expose_shifts(graph).rewrite(_rows_by_last_step)
+def make_stateful(graph: Graph, max_length: int | None = None) -> Graph:
+    """With a `max_length`, the position is kept even if the model has no use for it."""
+    graph = read_keys(expose_shifts(graph), max_length).rewrite(_rows_by_last_step)
     slots = FileSlots(graph)
     done: dict[Node, Node] = {}
     flows: dict[Node, Flow | None] = {}
@@ -29,9 +30,9 @@ def make_stateful(graph: Graph, count_steps: bool = False) -> Graph:
     for output in graph.outputs:
         if (flow := flows[output]) and flow is not SO_FAR and output.shape[flow.axis] != TIME:
             raise NotStreamable(output, "gives an output that does not have one entry for each step")
-    if count_steps:
+    if max_length:
         slots.position()
-    return separate_rows(replace(graph.mapped(done), states=tuple(slots.states)), slots.rowless)
+    return separate_rows(replace(graph.mapped(done), states=tuple(slots.states)), slots.rowless, slots.batch_within)
 
 
 def _streamed(chunk: Chunk) -> Streamed:
@@ -40,7 +41,7 @@ def _streamed(chunk: Chunk) -> Streamed:
     if node.op.reads_length(node):
         raise chunk.refusal("uses the length of the whole sequence")
     if len(axes) > 1:
-        raise chunk.refusal("relates every step to every other")
+        raise chunk.refusal("has two time axes, and is not reduced over earlier steps alone")
     if SO_FAR in chunk.flows:
         if axes or has_results or any(flow not in (None, SO_FAR) for flow in chunk.flows):
             raise chunk.refusal(f"uses the last step for earlier ones, so it {LOOKS_AHEAD}")

@@ -1,13 +1,13 @@
 """The states of a file: their names, their first values, and their layout, which has the batch first."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import BATCH, CAPACITY, TIME, Dim, Shape, axes_with, bind, quotient, with_size
-from seqx.exporter.ir.flow import NotStreamable, Slot
+from seqx.exporter.ir.dims import BATCH, TIME, Dim, Shape, axes_with, bind, capacity_for, quotient, with_size
+from seqx.exporter.ir.flow import CacheSlot, NotStreamable, Slot
 from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, current_origin, walk
 from seqx.exporter.ir.rewrite import Graph, StateSlot
@@ -64,10 +64,26 @@ class FileSlots:
     def carry(self, kind: str, initial: Node) -> Slot:
         return self._slot(self._name(kind, current_origin().module), initial)
 
-    def cache(self, kind: str, steps: Node) -> Slot:
-        name = self._name(kind, current_origin().module)
-        past = build.graph_input(f"past.{name}", with_size(steps.shape, 1, CAPACITY), steps.dtype)
-        return Slot(past, lambda present: self.states.append(StateSlot(name, past, present, is_cache=True)))
+    def cache(self, kind: str, steps: Node, axis: int, window: int | None) -> CacheSlot:
+        name, capacity = self._name(kind, current_origin().module), capacity_for(window)
+        rows = self._rows_of(build.full(0, with_size(steps.shape, axis, capacity), steps.dtype))
+        shape = rows.stored_shape if rows else (BATCH, *with_size(steps.shape, axis, capacity))
+        past = value = build.graph_input(f"past.{name}", shape, steps.dtype)
+        if rows:
+            steps = replace(rows, rest=tuple(TIME if size == capacity else size for size in rows.rest)).stored(steps)
+        else:
+            self.rowless[value := build.variable(shape[1:], steps.dtype)] = past
+
+        def keep(present: Node) -> Node:
+            self.states.append(StateSlot(name, past, present, cache_axis=shape.index(capacity), window=window))
+            return rows.restored(present) if rows else present
+
+        return CacheSlot(value, steps, value.shape.index(capacity), rows is not None, keep)
+
+    def batch_within(self, node: Node) -> tuple[int, Dim, Dim] | None:
+        """The axis that holds a value's batch, and the sizes that were merged with it, before and after."""
+        rows = self._rows_of(node)
+        return rows and (rows.axis, rows.outer, rows.inner)
 
     def _name(self, kind: str, module: str) -> str:
         name = f"{module}.{kind}" if module else kind

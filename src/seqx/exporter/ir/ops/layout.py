@@ -153,7 +153,7 @@ class Expand(_ToShape):
         return [aligned(node, node.args[0], axis)]
 
     def stream(self, chunk: Chunk) -> Streamed:
-        return chunk.step_by_step() if any(chunk.flows) else Streamed(chunk.node, chunk.new_flow())
+        return chunk.step_by_step() if any(chunk.flows) else Streamed(chunk.node, chunk.constant_flow())
 
     def onnx(self, node: Node, out: OnnxTarget) -> Any:
         sizes = [1 if size == old else size for size, old in zip(self.shape, node.args[0].shape, strict=True)]
