@@ -5,11 +5,13 @@ import inspect
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from keyword import iskeyword
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from seqx.calling.precision import without_half_casts
 from seqx.errors import InputError
 from seqx.runtime.manifest import Route
 
@@ -92,9 +94,26 @@ def assemble(model: torch.nn.Module, values: Mapping[Route, Any]) -> dict[str, A
     return {name: build({r[1:]: v for r, v in values.items() if r[0] == name}, hints.get(name)) for name in names}
 
 
+def signature_of(function: Any) -> inspect.Signature:
+    """Of a Python function, or of a scripted one, which may have no source."""
+    if not isinstance(function, torch.ScriptFunction | torch.ScriptMethod):  # type: ignore[attr-defined]
+        return inspect.signature(function)
+    kind, parameters = inspect.Parameter, []
+    for argument in function.schema.arguments[isinstance(function, torch.ScriptMethod) :]:
+        way = kind.KEYWORD_ONLY if argument.kwarg_only else kind.POSITIONAL_OR_KEYWORD
+        default = argument.default_value if argument.has_default_value() else kind.empty
+        name = (
+            argument.name
+            if argument.name.isidentifier() and not iskeyword(argument.name)
+            else f"input{len(parameters)}"
+        )
+        parameters.append(kind(name, way, default=default))
+    return inspect.Signature(parameters)
+
+
 def name_arguments(model: torch.nn.Module, example: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
     """Positional or keyword arguments as one dict, keyed by the parameters of `forward`."""
-    signature = inspect.signature(model.forward)
+    signature = signature_of(model.forward)
     try:
         bound = signature.bind(**example) if isinstance(example, Mapping) else signature.bind(*example)
     except TypeError as error:
@@ -109,18 +128,19 @@ def name_arguments(model: torch.nn.Module, example: Sequence[Any] | Mapping[str,
 def call(model: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """The inverse of `name_arguments`. Leading arguments go by position, as hooks and wrappers expect."""
     keywords, positional = dict(arguments), []
-    for name, parameter in inspect.signature(model.forward).parameters.items():  # type: ignore[attr-defined]
+    for name, parameter in signature_of(model.forward).parameters.items():  # type: ignore[attr-defined]
         if name not in keywords or parameter.kind is parameter.KEYWORD_ONLY:
             break
         value = keywords.pop(name)
         positional += list(value) if parameter.kind is parameter.VAR_POSITIONAL else [value]
-    return model(*positional, **keywords)
+    with without_half_casts(model):  # type: ignore[arg-type]
+        return model(*positional, **keywords)
 
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
     """Evaluation mode with no gradients. Each module gets its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
+    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]  # unless frozen
     model.eval()
     try:
         with torch.no_grad():

@@ -18,7 +18,7 @@ _CONTAINERS = (dict, list, set, deque)
 
 def _held_by(module: nn.Module) -> Iterator[Any]:
     """Its attributes, and what their containers hold. An object's own objects, such as a trainer's, are not its."""
-    pending: list[tuple[Any, bool]] = [(vars(module), True)]
+    pending: list[tuple[Any, bool]] = [(vars(module), True), (tuple(_compiled_attributes(module).values()), True)]
     seen = set()
     while pending:
         value, own = pending.pop()
@@ -31,12 +31,26 @@ def _held_by(module: nn.Module) -> Iterator[Any]:
                 pending.append((getattr(value, "__dict__", None), False))
 
 
+def _compiled_attributes(module: nn.Module) -> dict[str, Any]:
+    """A scripted module keeps its attributes, weights included, outside Python. Its lists come as copies."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return {}
+    listed = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    return {name: value for name, value in listed if not isinstance(value, torch.ScriptObject)}
+
+
+def tensors_of(model: nn.Module) -> list[Tensor]:
+    """Parameters, buffers and plain attributes, each once."""
+    held = {id(value): value for module in model.modules() for value in _held_by(module)}.values()
+    return [t for t in held if isinstance(t, Tensor) and not nn.parameter.is_lazy(t) and t.layout is torch.strided]
+
+
 def _items(container: Any) -> list[Any]:
     return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
 
 
 def _structure(module: nn.Module) -> tuple[Any, ...]:
-    return type(module), *module._parameters, *module._modules
+    return type(module), *module._parameters.keys(), *module._modules.keys()
 
 
 class Attributes:
@@ -45,6 +59,7 @@ class Attributes:
     def __init__(self, model: nn.Module) -> None:
         self.held = {module: list(_held_by(module)) for module in model.modules()}
         self._structures = {module: _structure(module) for module in self.held}
+        self._compiled = {module: _compiled_attributes(module) for module in self.held}
         self._contents = {
             module: [(value, _items(value)) for value in held if isinstance(value, _CONTAINERS)]
             for module, held in self.held.items()
@@ -56,6 +71,9 @@ class Attributes:
             if _structure(module) == self._structures[module] and (not only_tensors or self._has_new_tensor(module)):
                 for container, items in containers:
                     _refill(container, items)
+                for name, value in self._compiled[module].items():
+                    if name != "training" and isinstance(value, Tensor | int | float | str | list | dict | None):
+                        module._c.setattr(name, value)  # type: ignore[union-attr, operator]
 
     def _has_new_tensor(self, module: nn.Module) -> bool:
         before = set(map(id, self.held[module]))
@@ -99,12 +117,13 @@ def preserved(model: nn.Module) -> Iterator[WeightGuard]:
     """Run the model under the guard first, so that it learns which parameters the model writes."""
     attributes = Attributes(model)
     held = {id(value): value for values in attributes.held.values() for value in values}.values()
-    tensors = [t for t in held if isinstance(t, Tensor) and not nn.parameter.is_lazy(t) and t.layout is torch.strided]
-    memories = [(tensor, tensor.data) for tensor in tensors]
-    saved: list[tuple[Any, Any]] = [(data, data.clone()) for t, data in memories if not isinstance(t, nn.Parameter)]
+    memories = [(tensor, tensor.data) for tensor in tensors_of(model)]
+    # Those of a loaded script are plain tensors.
+    weights = {id(t) for t, _ in memories if isinstance(t, nn.Parameter)} | set(map(id, model.parameters()))
+    saved: list[tuple[Any, Any]] = [(data, data.clone()) for t, data in memories if id(t) not in weights]
     saved += [(value, value.copy()) for value in held if isinstance(value, np.ndarray) and value.flags.writeable]
     try:
-        yield WeightGuard([data for tensor, data in memories if isinstance(tensor, nn.Parameter)], saved)
+        yield WeightGuard([data for tensor, data in memories if id(tensor) in weights], saved)
     finally:
         attributes.restore()
         for tensor, data in memories:

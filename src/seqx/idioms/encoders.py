@@ -20,7 +20,10 @@ def without_shortcuts(model: nn.Module) -> Iterator[None]:
         stack.callback(torch.backends.mha.set_fastpath_enabled, enabled)
         torch.backends.mha.set_fastpath_enabled(False)
         for module in model.modules() if enabled else ():
-            if type(module).forward is nn.TransformerEncoder.forward and getattr(module, "use_nested_tensor", False):
+            is_encoder = (
+                isinstance(module, nn.TransformerEncoder) and type(module).forward is nn.TransformerEncoder.forward
+            )
+            if is_encoder and getattr(module, "use_nested_tensor", False):
                 padding = _Padding()
                 stack.enter_context(module.register_forward_pre_hook(padding.find, with_kwargs=True))
                 stack.enter_context(module.layers[-1].register_forward_hook(padding.clear))  # type: ignore[index, union-attr]

@@ -19,7 +19,7 @@ def without_cache(
 
 
 def _takes_it(model: nn.Module, arguments: Callable[[], Mapping[str, Any]]) -> bool:
-    parameters = inspect.signature(model.forward).parameters
+    parameters = calling.signature_of(model.forward).parameters
     if "use_cache" in parameters:
         return True
     if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()) or not any(map(_knows_it, model.modules())):
@@ -37,6 +37,6 @@ def _takes_it(model: nn.Module, arguments: Callable[[], Mapping[str, Any]]) -> b
 
 
 def _knows_it(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    code = getattr(inspect.unwrap(getattr(module, "forward", None)), "__code__", None)
     words = (*code.co_varnames, *code.co_consts) if code else ()
     return "use_cache" in words or hasattr(getattr(module, "config", None), "use_cache")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -68,7 +68,7 @@ def check(
     if example_inputs is not None and model is None:
         raise InputError("An example can be compared only with the PyTorch model. Give that too.")
     checking = _Check(path, model, device, tf32, tolerance, threads, progress or (lambda stage: None))
-    with torch_tf32(tf32) if checking.runs_pytorch_on_a_gpu else nullcontext():
+    with torch_tf32(tf32) if checking.runs_pytorch_on_a_gpu else nullcontext(), checking.in_float32():
         return checking.run(quick, example_inputs)
 
 
@@ -116,6 +116,9 @@ class _Check:
         if self.original is None:
             return False
         return self.device.is_gpu or any(tensor.is_cuda for tensor in self.original.model.parameters())
+
+    def in_float32(self) -> AbstractContextManager[Any]:
+        return self.original.in_float32() if self.original else nullcontext()
 
     def run(self, quick: bool, example: Any) -> Report:
         # Opened first, so that a missing GPU is reported before the original's slow runs.

@@ -1,6 +1,7 @@
 """The PyTorch model behind an exported file, called the way the file is."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from seqx import calling
 from seqx.calling.namespaces import Namespace, namespaces_used
+from seqx.calling.precision import as_input, widened
 from seqx.errors import InputError
 from seqx.idioms.corrections import adjusted
 from seqx.runtime.manifest import BATCH, Manifest
@@ -38,6 +40,10 @@ class Original:
             outputs.append(value.detach().cpu().numpy().copy())
         return tuple(outputs)
 
+    def in_float32(self) -> AbstractContextManager[Any]:
+        """Calls belong inside this, since a half-precision model is exported as float32."""
+        return widened(self.model)
+
     def example_inputs(self, given: Any = None) -> tuple[np.ndarray, ...] | None:
         """The file's inputs among some arguments of `forward`. By default, among those of a real example."""
         if given is not None:
@@ -50,7 +56,8 @@ class Original:
         for spec in self.manifest.inputs:
             if not isinstance(found.get(tuple(spec.route)), torch.Tensor | np.ndarray):
                 raise InputError(f"The example has no tensor for {spec.name}, which the file takes.")
-        return tuple(torch.as_tensor(found[tuple(spec.route)]).numpy(force=True) for spec in self.manifest.inputs)
+        tensors = (torch.as_tensor(found[tuple(spec.route)]) for spec in self.manifest.inputs)
+        return tuple(as_input(self.model, tensor).numpy(force=True) for tensor in tensors)
 
     def _first_row(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         takes_one = self.manifest.min_batch == 1

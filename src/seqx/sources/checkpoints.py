@@ -25,7 +25,7 @@ class Checkpoint:
     path: Path
     tensors: dict[str, Tensor]  # nested containers flattened into dotted names
     files: tuple[Path, ...]
-    module: nn.Module | None = None  # set where the file is a whole pickled model
+    module: nn.Module | None = None  # set where the file is a whole model, pickled or scripted
 
 
 def read_checkpoint(path: Path, trust_code: bool = False) -> Checkpoint:
@@ -35,9 +35,10 @@ def read_checkpoint(path: Path, trust_code: bool = False) -> Checkpoint:
     files = shards(path)
     contents = [_read_file(file, trust_code) for file in files]
     tensors = {name: tensor for content in contents for name, tensor in _flatten(content)}
-    if not tensors:
+    module = contents[0] if isinstance(contents[0], nn.Module) else None
+    if not tensors and not isinstance(module, torch.jit.ScriptModule):  # a frozen one has them in its code
         raise InputError(f"{path} holds no weights." + ("" if trust_code else f" It may be a pickled model. {_TRUST}"))
-    return Checkpoint(path, tensors, (path, *files), contents[0] if isinstance(contents[0], nn.Module) else None)
+    return Checkpoint(path, tensors, (path, *files), module)
 
 
 def _read_file(path: Path, trust_code: bool) -> Any:
@@ -58,7 +59,9 @@ def _read_file(path: Path, trust_code: bool) -> Any:
             with zipfile.ZipFile(path) as archive:
                 members = archive.namelist()
             if any(name.endswith("/constants.pkl") for name in members):
-                raise InputError(f"{path} is TorchScript, not a checkpoint. Save model.state_dict() in its place.")
+                if not trust_code:
+                    raise InputError(f"{path} is TorchScript, which is a program and not just weights.\n{_TRUST}")
+                return torch.jit.load(path, map_location="cpu")
             if all(name.lower().endswith(".npy") for name in members):
                 return _read_numpy(path)
             if not any(name.endswith("/data.pkl") for name in members):

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from seqx import calling
+from seqx.calling.precision import as_input
 from seqx.errors import InputError
 from seqx.exporter import example
 from seqx.runtime.files import read_arrays
@@ -25,7 +26,7 @@ from seqx.sources.user_code import blaming, seeded
 _BATCH_SIZE, _LENGTH = 2, 16
 _MOST_VALUES = 1 << 28
 _SPEC = re.compile(r"\s*(\w+)\s*:\s*(?:torch\.)?(\w+)\s*\[(.*)\]\s*")
-_DTYPE_ALIASES = {"float": "float32", "fp32": "float32", "f32": "float32", "long": "int64", "int": "int64"}
+_DTYPE_ALIASES = dict.fromkeys(("float", "fp32", "f32", "bfloat16"), "float32") | {"long": "int64", "int": "int64"}
 _SPEC_HELP = "--input 'NAME:DTYPE[batch,time,...]'"
 
 
@@ -63,7 +64,7 @@ def make_example(
             tensors = {name: _random(name, dtype, shape, length) for name, (dtype, shape) in declared.items()}
         else:
             tensors = _read_example(file, model, declared, time_axis)
-    inputs = _bind(model, tensors)
+    inputs = _bind(model, {name: as_input(model, tensor) for name, tensor in tensors.items()})
     axes: dict[str, Any] = {name: shape for name, (_, shape) in declared.items()}
     if time_axis is None:
         axes = dict.fromkeys(tensors) | axes
@@ -139,7 +140,7 @@ def _read_example(
 
 
 def _parameters(model: nn.Module) -> dict[str, inspect.Parameter]:
-    everything = inspect.signature(model.forward).parameters
+    everything = calling.signature_of(model.forward).parameters
     return {name: p for name, p in everything.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
@@ -156,7 +157,7 @@ def _token_parameter(model: nn.Module) -> str:
 
 
 def _bind(model: nn.Module, tensors: dict[str, Tensor]) -> tuple[Tensor, ...] | dict[str, Any]:
-    kinds = {parameter.kind for parameter in inspect.signature(model.forward).parameters.values()}
+    kinds = {parameter.kind for parameter in calling.signature_of(model.forward).parameters.values()}
     parameters = _parameters(model)
     if inspect.Parameter.VAR_POSITIONAL in kinds and not parameters:
         return tuple(tensors.values())
