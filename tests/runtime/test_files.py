@@ -36,7 +36,7 @@ def test_unknown_keys_are_skipped(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version":1', '"format_version":2', "Upgrade seqx"),
+        ('"format_version":1', '"format_version":3', "Upgrade seqx"),
         ('"format_version":1', '"version":1', "no format version"),
         ('"inputs":', '"inputs"', "damaged"),
         ('"inputs":', '"input":', "has no inputs"),

@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+import sympy
 import torch
 
+from seqx.errors import InputError
 from seqx.exporter.example import Example, dtype_name
 from seqx.exporter.ir import ops
-from seqx.exporter.ir.dims import CAPACITY, TIME, bind, is_static, mentions, spell
+from seqx.exporter.ir.dims import BATCH, CAPACITY, TIME, capacity_for, is_static, mentions, spell
 from seqx.exporter.ir.node import Node, Origin, walk
-from seqx.exporter.ir.rewrite import Graph
+from seqx.exporter.ir.rewrite import Graph, StateSlot
 from seqx.exporter.passes.keep_last_step import time_axis
 from seqx.exporter.passes.reject_negative_ids import wraps
 from seqx.parity.probes import describe
@@ -72,14 +74,24 @@ def _ends_in_projection(node: Node) -> bool:
     return node.is_(ops.Matmul)
 
 
-def states_of(graph: Graph, capacity: int | None) -> tuple[State, ...]:
-    sizes = {CAPACITY: capacity} if capacity else {}
-    return tuple(
-        State(
-            s.name, dtype_name(s.past.dtype), spell(tuple(bind(d, sizes) for d in s.past.shape)), s.initial, s.is_cache
-        )
-        for s in graph.states
-    )
+def states_of(graph: Graph, sizes: Mapping[sympy.Symbol, int]) -> tuple[State, ...]:
+    """`sizes` has the capacities that are fixed."""
+
+    def described(state: StateSlot) -> State:
+        sizes_here = {capacity_for(state.window): CAPACITY, **sizes}
+        shape = spell((BATCH, *(sizes_here.get(size, size) for size in state.past.shape[1:])))
+        cache = state.is_cache, state.cache_axis or 1, state.window
+        return State(state.name, dtype_name(state.past.dtype), shape, state.initial, *cache)
+
+    return tuple(map(described, graph.states))
+
+
+def step_capacities(graph: Graph, max_length: int | None) -> dict[sympy.Symbol, int]:
+    """How many slots each cache of a step file has."""
+    windows = {state.window for state in graph.states if state.is_cache}
+    if None in windows and not max_length:
+        raise InputError("A step graph of an attention model has a cache of fixed size. Give it with --max-length.")
+    return {capacity_for(window): window or max_length or 1 for window in windows}
 
 
 def context_of(graph: Graph) -> int | None:

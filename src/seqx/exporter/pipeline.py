@@ -17,7 +17,7 @@ from seqx.exporter.capture.fixed_sizes import capture_widest
 from seqx.exporter.emit.onnx_model import OPSETS, OnnxOptions, to_onnx
 from seqx.exporter.emit.torchscript import save_torchscript
 from seqx.exporter.example import Example, TimeAxis
-from seqx.exporter.ir.dims import BATCH, CAPACITY, TIME
+from seqx.exporter.ir.dims import BATCH, TIME
 from seqx.exporter.ir.flow import NotStreamable
 from seqx.exporter.ir.node import workspace
 from seqx.exporter.ir.rewrite import Graph
@@ -129,7 +129,7 @@ def export(
             original = Original(model, manifest, example.named)
             manifest = replace(manifest, cases=cases.record(original, manifest))
             announce("Writing the file")
-            sizes = {BATCH: batch, TIME: 1, CAPACITY: manifest.max_length or 1} if step else {}
+            sizes = {BATCH: batch, TIME: 1, **describe.step_capacities(stateful, manifest.max_length)} if step else {}
             options = OnnxOptions(opset, inline, sizes) if format == "onnx" else None
             manifest = _write(model, stateful, manifest, options, draft)
             if length := length_with_another_answer(draft, original):
@@ -234,13 +234,14 @@ def _with_state(graph: Graph, manifest: Manifest, whole_only: str) -> tuple[Grap
     if whole_only:
         return graph, _without_state(manifest, whole_only)
     try:
-        graph = run(make_stateful, graph, manifest.max_length is not None)
+        graph = run(make_stateful, graph, manifest.max_length)
     except NotStreamable as reason:
         return graph, _without_state(manifest, str(reason))
-    step = manifest.step_batch is not None
-    if step and not manifest.max_length and any(state.is_cache for state in graph.states):
-        raise InputError("A step graph of an attention model has a cache of fixed size. Give it with --max-length.")
-    return graph, replace(manifest, states=describe.states_of(graph, manifest.max_length if step else None))
+    states = describe.states_of(
+        graph, describe.step_capacities(graph, manifest.max_length) if manifest.step_batch else {}
+    )
+    version = 2 if any(state.cache_axis != 1 or state.window for state in states) else 1
+    return graph, replace(manifest, states=states, format_version=version)
 
 
 def _without_state(manifest: Manifest, reason: str) -> Manifest:

@@ -11,7 +11,7 @@ from seqx.runtime.records import from_plain, to_plain
 from seqx.runtime.size_limits import SizeLimits
 
 METADATA_KEY = "seqx"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BATCH, TIME, CAPACITY = "batch", "time", "capacity"
 POSITION = "position"  # the state that counts each row's steps
 DTYPES = frozenset(
@@ -60,7 +60,9 @@ class State:
     dtype: str
     shape: Shape  # BATCH first. CAPACITY marks a cache, which must have room for every step seen so far.
     initial: float | tuple[float, ...] = 0  # one value for all elements, or one row's elements in C order
-    in_place: bool = False  # a cache, with steps on axis 1: past and present may be one buffer, kernels or not
+    in_place: bool = False  # a cache: past and present may be one buffer, kernels or not
+    cache_axis: int = 1  # of a cache's slots. Step p lies in slot p % capacity.
+    window: int | None = None  # if set, this minus 1 earlier steps and the chunk are all that the cache must hold
 
     @property
     def past(self) -> str:
@@ -112,7 +114,7 @@ class Manifest(SizeLimits):
     quantization: dict[str, Any] | None = None  # at least mode, metric ("kl" or "relative") and budget
     heads: tuple[Head, ...] | None = None  # None where they were not recorded
     weights_hash: str = ""  # SHA-256 of the graph and all its weights, which ties a saved stream to them
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1  # the oldest that can describe the file
 
     def has_axis(self, name: str) -> bool:
         return any(name in spec.shape for spec in self.inputs)
@@ -179,7 +181,11 @@ def _validate(manifest: Manifest) -> None:
 
 def _validate_state(state: State) -> None:
     named = [(axis, size) for axis, size in enumerate(state.shape) if isinstance(size, str)]
-    if named not in ([(0, BATCH)], [(0, BATCH), (1, CAPACITY)]):
+    if named not in ([(0, BATCH)], [(0, BATCH), (state.cache_axis, CAPACITY)]):
         raise ValueError(f"the state {state.name} has the shape {list(state.shape)}")
+    if state.in_place and not 0 < state.cache_axis < len(state.shape):
+        raise ValueError(f"the cache {state.name} has no axis {state.cache_axis}")
+    if state.window is not None and state.window < 1:
+        raise ValueError(f"the cache {state.name} has a window of {state.window}")
     if isinstance(state.initial, tuple) and len(state.initial) != math.prod(concrete(state.shape, batch=1)):
         raise ValueError(f"the initial value of {state.name} does not fit its shape")

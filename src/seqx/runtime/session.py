@@ -15,11 +15,12 @@ from seqx.runtime.inputs import Chunk, read_chunk, require_batch, require_ids, r
 from seqx.runtime.manifest import BATCH, TIME
 from seqx.runtime.model_file import ModelFile, read_model_file
 from seqx.runtime.recycling import Recycler
-from seqx.runtime.state import StreamState, initial_values, require_fit
+from seqx.runtime.state import StreamState, initial_values, require_fit, ring_piece
 from seqx.runtime.stream import Result, Stream, raise_run_error, require_rows
 
 # Below this, handing the state from piece to piece costs more than the processor's caches give back.
 _SHORTEST_PIECE = 32
+_MOST_SCORES = 2**19  # of queries times keys in a piece, for each head
 
 
 class Session:
@@ -120,11 +121,14 @@ class Session:
         stream.restore(state)
         return stream
 
-    def piece_length(self, batch: int, length: int) -> int:
+    def piece_length(self, batch: int, length: int, earlier: int = 0) -> int:
         """How many steps of a chunk go through the graph at once. The pieces are even, so that none is tiny."""
         if self.manifest.step_batch:
             return 1
-        pieces = -(-length // max(_SHORTEST_PIECE, self._chunk_tokens // batch))
+        tokens = self._chunk_tokens
+        if any(state.in_place and not state.window for state in self.manifest.states):
+            tokens = min(tokens, _MOST_SCORES // (earlier + length))
+        pieces = -(-length // min(max(_SHORTEST_PIECE, tokens // batch), ring_piece(self.manifest) or length))
         return -(-length // pieces)
 
     def _load(self, file: ModelFile, threads: int | None, kernels: bool) -> Engine:

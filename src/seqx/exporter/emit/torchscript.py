@@ -16,6 +16,7 @@ import torch
 from seqx.exporter.emit.guards import guards_of
 from seqx.exporter.ir import ops, torch_forms  # noqa: F401 (the generated source calls its functions)
 from seqx.exporter.ir.build import is_folded
+from seqx.exporter.ir.dims import capacity_for
 from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, walk
 from seqx.exporter.ir.rewrite import Graph
@@ -54,6 +55,8 @@ class _Script:
         for axis in filter(manifest.has_axis, (BATCH, TIME)):
             place, shape = next((at, spec.shape) for at, spec in enumerate(manifest.inputs) if axis in spec.shape)
             self._lines.append(f"{axis} = input{place}.size({shape.index(axis)})")
+        for state in filter(lambda state: state.is_cache, graph.states):
+            self._lines.append(f"{capacity_for(state.window)} = {self._names[state.past]}.size({state.cache_axis})")
         named = {name: self._names[node] for name, node in graph.named_inputs.items()}
         for guard in guards_of(manifest):
             size = f"{guard.size} + int({named[guard.earlier]}.max())" if guard.earlier else guard.size
