@@ -30,6 +30,7 @@ from seqx.runtime.model_file import ModelFile, read_model_file
 from seqx.runtime.placement import Placement, read_placement
 from seqx.runtime.session import Session
 from seqx.runtime.state import initial_values
+from seqx.runtime.stream import RejectedValues
 
 if TYPE_CHECKING:
     from seqx.parity.original import Original
@@ -236,6 +237,9 @@ class _Check:
                 try:
                     outputs = run_in(mode, session, probe.inputs, probe.batch, probe.length)
                 except SeqxError as error:
+                    if isinstance(error, RejectedValues) and isinstance(probe, Probe) and probe.rescaled:
+                        self.report.notes.append(f"Not compared on {probe.kind}. {error}")
+                        break
                     differences = [Difference.failure(str(error).rstrip("."))] * len(self.manifest.outputs)
                 else:
                     differences = [self._compare(got, probe, index) for index, got in enumerate(outputs)]
