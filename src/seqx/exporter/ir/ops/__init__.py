@@ -23,6 +23,7 @@ from seqx.exporter.ir.ops.binary import (
     Remainder,
     Sub,
 )
+from seqx.exporter.ir.ops.caches import CacheWrite, KeyPositions, Keys
 from seqx.exporter.ir.ops.capturing import AtStep, Captured, Put, Take
 from seqx.exporter.ir.ops.checks import Checked
 from seqx.exporter.ir.ops.elementwise import (
@@ -47,7 +48,7 @@ from seqx.exporter.ir.ops.fused import Fused, GeometricWeights
 from seqx.exporter.ir.ops.layers import Conv, LayerNorm, Matmul
 from seqx.exporter.ir.ops.layout import Alias, Concat, Expand, Flip, Layout, Narrow, Reshape, View
 from seqx.exporter.ir.ops.leaves import Constant, Input, Iota, Scalar, Size, Supplied, Variable
-from seqx.exporter.ir.ops.lookups import CacheWrite, Gather, GatherElements, Lookup, ScatterElements
+from seqx.exporter.ir.ops.lookups import Gather, GatherElements, Lookup, ScatterElements
 from seqx.exporter.ir.ops.loops import Body, Group, Recurrence, Result, Scan, Several
 from seqx.exporter.ir.ops.networks import Gru, Lstm, Network, RnnRelu, RnnTanh
 from seqx.exporter.ir.ops.ordering import Order

@@ -6,10 +6,9 @@ from typing import Any, Literal
 import torch
 
 from seqx.exporter.ir import build
-from seqx.exporter.ir.dims import BATCH, TIME, Dim
+from seqx.exporter.ir.dims import Dim
 from seqx.exporter.ir.node import Node
-from seqx.exporter.ir.ops.base import Op, Sources, Type, Whole
-from seqx.exporter.ir.ops.binary import Add
+from seqx.exporter.ir.ops.base import Op, Sources, Type
 from seqx.exporter.ir.ops.families import Computing, OnAxis
 from seqx.exporter.ir.targets import OnnxTarget, ScriptTarget
 
@@ -78,22 +77,3 @@ class ScatterElements(Lookup, OnAxis, Computing):
         return (
             f"{table}.scatter_reduce({self.axis}, {indices}, {values}, '{'sum' if self.combine == 'add' else 'prod'}')"
         )
-
-
-class CacheWrite(Whole):
-    """A cache [batch, capacity, ...] with steps [batch, time, ...] written from each row's position on."""
-
-    def result(self, cache: Node, steps: Node, positions: Node) -> Type:
-        return cache.shape, cache.dtype
-
-    def onnx(self, node: Node, out: OnnxTarget) -> Any:
-        cache, steps, _ = out.values(node.args)
-        places = Add.of(build.unsqueeze(node.args[-1], 1), build.iota(TIME))
-        rows = build.expand(build.unsqueeze(build.iota(BATCH), 1), places.shape)
-        indices = build.concat([build.unsqueeze(rows, 2), build.unsqueeze(places, 2)], 2)
-        return out.writer.op("ScatterND", cache, *out.translate([indices]), steps)
-
-    def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
-        cache, steps, positions = args
-        places = f"torch.arange(batch).unsqueeze(1), {positions}.unsqueeze(1) + torch.arange(time)"
-        return f"{cache}.index_put([{places}], {steps})"
