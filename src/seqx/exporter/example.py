@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from seqx import calling
+from seqx.calling.precision import as_input
 from seqx.errors import InputError
 from seqx.exporter.ir import dims
 from seqx.idioms.use_cache import without_cache
@@ -35,7 +36,7 @@ class Example:
         named = calling.name_arguments(model, given if isinstance(given, tuple | list | Mapping) else (given,))
         arrays = {route: torch.as_tensor(v) for route, v in calling.leaves(named) if isinstance(v, np.ndarray)}
         named = calling.replace_leaves(named, arrays)
-        found = {route: value.detach() for route, value in calling.leaves(named) if torch.is_tensor(value)}
+        found = {route: as_input(model, v.detach()) for route, v in calling.leaves(named) if torch.is_tensor(v)}
         if not found:
             raise InputError("The example holds no tensor. Pass a tuple of tensors, such as `(tokens,)`.")
         if rows := as_one_row(found, time_axis):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from seqx.calling.precision import widened
 from seqx.calling.preserving import preserved
 from seqx.errors import CheckError, ExportError, InputError
 from seqx.exporter import describe
@@ -102,10 +103,10 @@ def export(
         raise InputError(f"chat must be a seqx.runtime.chat.ChatSettings, not a {type(chat).__name__}.")
     end_tokens = _token_ids(end_tokens)
     announce = progress or (lambda stage: None)
-    example = Example.of(model, example_inputs, time_axis, max_length)
-    if not example.varies(TIME.name) and (step or last_only or max_length):
-        raise InputError("No input has a time axis, so there is no step, last step or maximum length to ask for.")
-    with preserved(model) as guard, replacing(path) as draft:
+    with widened(model) as converted, preserved(model) as guard, replacing(path) as draft:
+        example = Example.of(model, example_inputs, time_axis, max_length)
+        if not example.varies(TIME.name) and (step or last_only or max_length):
+            raise InputError("No input has a time axis, so there is no step, last step or maximum length to ask for.")
         with workspace():
             announce("Capturing the model")
             with stand_ins.recording() as usage:
@@ -119,7 +120,9 @@ def export(
             announce("Fusing and finding the state")
             graph = optimize(captured.graph, kernels=format == "onnx")
             manifest = _manifest(graph, captured, example, synthetic, last_only, max_length)
-            manifest = replace(manifest, notes=tuple(dict.fromkeys((*notes, *usage.notes, *manifest.notes))))
+            manifest = replace(
+                manifest, notes=tuple(dict.fromkeys((*notes, *converted, *usage.notes, *manifest.notes)))
+            )
             manifest = replace(manifest, step_batch=batch if step else None, tolerance=tolerance)
             require_batch(replace(manifest, step_batch=None), manifest.fitted_batch(1))
             manifest = _with_end_tokens(replace(manifest, chat=chat), end_tokens)
@@ -149,8 +152,8 @@ def export(
 def _validate(
     model: Any, step: bool, stateless: bool, format: str, opset: int, max_length: int | None, batch: int
 ) -> None:
-    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise InputError(f"seqx exports a torch.nn.Module in plain Python, not a {type(model).__name__}.")
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"seqx exports a torch.nn.Module, not a {type(model).__name__}.")
     if format not in ("onnx", "torchscript"):
         raise InputError(f"The format is onnx or torchscript, not {format!r}.")
     if opset not in OPSETS:
@@ -159,9 +162,12 @@ def _validate(
         raise InputError("A step graph needs its state. Choose either step or stateless.")
     if batch < 1 or (max_length is not None and max_length < 1):
         raise InputError("The batch and the maximum length are at least 1.")
+    if {weight.dtype for weight in model.parameters() if weight.is_floating_point()} == {torch.float64}:
+        raise InputError(
+            "The model is float64. A file's layers compute in float32, which would round its weights and its results. "
+            "If that is precise enough, export `model.float()`."
+        )
     for name, weight in model.named_parameters():
-        if weight.dtype in (torch.float16, torch.bfloat16, torch.float64):
-            raise InputError(f"{name} is {weight.dtype}. Export `model.float()`, and quantise afterwards if you wish.")
         if weight.is_meta:
             raise InputError(f"{name} has no values: it is on the meta device. Load the weights first.")
 
