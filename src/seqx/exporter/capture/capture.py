@@ -8,6 +8,7 @@ import torch
 
 from seqx import calling
 from seqx.calling.preserving import WeightGuard
+from seqx.calling.scripts import as_python
 from seqx.errors import ExportError
 from seqx.exporter.capture.audit.limits import Audit
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
@@ -37,9 +38,13 @@ def capture(
     guard: WeightGuard,
     synthetic: bool,
     max_length: int | None,
+    unrolls: bool = False,
 ) -> Captured:
-    with _ONE_AT_A_TIME, calling.evaluating(model):
+    """`unrolls` is for a step graph, which has no control flow, and so keeps its loops with a fixed count unrolled."""
+    with _ONE_AT_A_TIME, calling.evaluating(model), as_python():
         recorder = Recorder(model, example, keep, guard)
+        if unrolls:
+            recorder.loop_plan.unroll_all()
         while True:
             try:
                 trace = _trace(recorder)

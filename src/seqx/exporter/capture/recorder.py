@@ -16,6 +16,7 @@ import torch
 from seqx import calling
 from seqx.calling.namespaces import Namespace, assigned, code_used, model_namespaces, swapped, with_builtins
 from seqx.calling.preserving import Attributes
+from seqx.calling.scripts import around_calls
 from seqx.errors import ExportError, InputError, SeqxError
 from seqx.exporter import stages
 from seqx.exporter.capture.caches import Caches
@@ -180,10 +181,7 @@ def _following_modules(model: torch.nn.Module, tracer: Tracer) -> Iterator[dict[
                 taps[path, calls[path]] = tracer.read(first)
         calls[path] += 1
 
-    with ExitStack() as stack:
-        for module in paths:
-            stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-            stack.enter_context(module.register_forward_hook(leave))
+    with around_calls(model, enter, leave):
         yield taps
 
 
@@ -199,8 +197,6 @@ def _call_traced(model: torch.nn.Module, arguments: dict[str, Any], runner: Loop
             raise
         tracer.sizes.limits()  # a size that was fixed earlier is the likelier cause
         cause = str(error).partition("\n")[0]
-        if "TorchScript" in cause:
-            cause += " Scripted code hides its loops: set PYTORCH_JIT=0 to run it as Python."
         raise ExportError(
             f"{error_line(error)} fails with a symbolic batch and length: {type(error).__name__}: {cause}"
         ) from error

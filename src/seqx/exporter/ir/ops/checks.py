@@ -47,4 +47,4 @@ class Checked(Op):
 
     def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
         plain = re.sub(r"[^\w .,:;()`=<>-]", "?", self.message, flags=re.ASCII)  # it may hold a file's name
-        return f"torch_forms.checked({', '.join(args)}, '{plain}')"
+        return f"torch_forms.checked({', '.join(args)}, '{plain} [check]')"
