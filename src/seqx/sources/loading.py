@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from seqx.calling.precision import widen
 from seqx.errors import InputError
 from seqx.idioms import stand_ins
 from seqx.sources.adapters import Adapter, read_adapter
@@ -64,6 +65,7 @@ def _in_float32(source: Source) -> Source:
     model, notes = source.model, source.notes
     while isinstance(model, nn.DataParallel) or hasattr(model, "_orig_mod"):
         model = next(model.children())
+    notes += widen(model)
     if others := {str(w.dtype) for w in model.parameters() if w.is_floating_point() and w.dtype != torch.float32}:
         notes += (f"The model was converted from {', '.join(sorted(others))} to float32.",)
         model.float()
