@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from seqx.cli import bench, check, demo, export, generate, inspect, package, quantize, run
+from seqx.cli import bench, chat, check, demo, export, generate, inspect, package, perplexity, quantize, run
 from seqx.cli.terminal import complain, say
 from seqx.errors import CheckError, SeqxError
 
@@ -29,6 +29,8 @@ app.command()(inspect.inspect)
 app.command()(bench.bench)
 app.command()(run.run)
 app.command()(generate.generate)
+app.command()(chat.chat)
+app.command()(perplexity.perplexity)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,10 +1,10 @@
 """seqx generate"""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from seqx.cli import sampling
 from seqx.cli.options import Device, ModelPath, Tf32, Threads
 from seqx.cli.terminal import say
 from seqx.errors import InputError
@@ -16,42 +16,39 @@ def generate(
     ids: Annotated[
         str | None, Option(metavar="1,2,3", help="Continue token ids and print ids. Needs no tokenizer.")
     ] = None,
-    max_tokens: Annotated[int, Option("--max-tokens", "-n", min=0, metavar="N", help="The most tokens to add.")] = 200,
-    temperature: Annotated[float, Option(metavar="X", help="0 always takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int | None, Option(metavar="N", help="Sample among the N likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(metavar="X", help="Sample among the likeliest tokens that sum to X.")] = None,
-    seed: Annotated[int | None, Option(min=0, metavar="N", help="Makes sampling repeatable.")] = None,
-    stop: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="Stop at this text or special token. Repeats.")
-    ] = None,
-    stop_id: Annotated[list[int] | None, Option(metavar="N", help="Stop at this token. Repeats.")] = None,
-    tokenizer: Annotated[
-        Path | None, Option(metavar="FILE", help="By default NAME.tokenizer.json beside the model.")
-    ] = None,
+    max_tokens: sampling.MaxTokens = 200,
+    temperature: sampling.Temperature = 0.0,
+    top_k: sampling.TopK = None,
+    top_p: sampling.TopP = None,
+    min_p: sampling.MinP = None,
+    repetition_penalty: sampling.Penalty = 1.0,
+    seed: sampling.Seed = None,
+    stop: sampling.Stop = None,
+    stop_id: sampling.StopId = None,
+    tokenizer: sampling.TokenizerFile = None,
     device: Device = "cpu",
     tf32: Tf32 = False,
     threads: Threads = None,
 ) -> None:
     """Continue a prompt with a language model, printing as it goes."""
-    from seqx.parity.torchscript import ScriptSession
     from seqx.runtime import generation
-    from seqx.runtime.model_file import read_model_file
 
     if (prompt is None) == (ids is None):
         raise InputError("Give either --prompt TEXT or --ids 1,2,3.")
-    kind = ScriptSession if read_model_file(model).torchscript else generation.GenerationSession
-    session = kind(model, device, threads, tf32=tf32)
+    session = sampling.generation_session(model, device, threads, tf32)
     options: dict[str, Any] = {
         "max_tokens": max_tokens,
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
         "seed": seed,
         "stop": (*(stop or ()), *(stop_id or ())),
         "tokenizer": tokenizer,
     }
     if prompt is not None:
-        shown, pieces = prompt, generation.generate(session, prompt, **options)
+        shown, pieces = prompt, iter(generation.generate(session, prompt, **options))
     else:
         start = _parse_ids(ids or "")
         shown = ",".join(map(str, start))

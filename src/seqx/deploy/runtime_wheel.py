@@ -21,6 +21,7 @@ Requires-Python: {python}
 Requires-Dist: numpy>=1.26
 Requires-Dist: onnxruntime>=1.18
 Provides-Extra: cli
+Requires-Dist: jinja2>=3.1.6; extra == "cli"
 Requires-Dist: rich>=13; extra == "cli"
 Requires-Dist: tokenizers>=0.20,<1; extra == "cli"
 Requires-Dist: typer>=0.16; extra == "cli"

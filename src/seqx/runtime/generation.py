@@ -6,21 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from seqx.errors import InputError
+from seqx.runtime.decoding import Row, continue_together, continued, new_row, require_count
 from seqx.runtime.engine import Engine, OnnxEngine
 from seqx.runtime.files import PathLike
 from seqx.runtime.graph_edits import CAN_REFER_TO_FILES, with_last_step_head
 from seqx.runtime.heads import find_heads
-from seqx.runtime.inputs import read_chunk, require_ids, require_length
-from seqx.runtime.manifest import BATCH, TIME, Manifest, concrete
+from seqx.runtime.manifest import TIME
 from seqx.runtime.model_file import ModelFile
 from seqx.runtime.sampling import Sampler
+from seqx.runtime.scoring import Scorer, logits_index
 from seqx.runtime.session import Session
+from seqx.runtime.stops import Stops, has_stopped, special_stops, split_stops
 from seqx.runtime.text import Tokenizer, tokenizer_path, until
 
 Prompt = str | Sequence[int] | np.ndarray
-_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")  # for a file that names none
-Stops = int | str | Iterable[int | str]
 
 
 class GenerationSession(Session):
@@ -45,113 +44,79 @@ class GenerationSession(Session):
 
 def generate(
     session: Session,
-    prompt: Prompt,
+    prompt: Prompt | Sequence[Prompt],
     *,
     max_tokens: int = 200,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int | None = None,
     stop: Stops = (),
     tokenizer: PathLike | None = None,
-) -> Iterator[str]:
-    """The text after the prompt, in pieces that never split a character.
+    **sampling: Any,
+) -> Iterable[str]:
+    """The text after the prompt, as an iterator of pieces that never split a character.
 
-    It ends after `max_tokens`, at the model's length limit, or before one of its end tokens or a `stop` id or text.
-    The tokenizer is by default NAME.tokenizer.json beside the model.
+    A list of prompts runs as one batch, and gives a list with the whole text after each.
+    A text ends after `max_tokens`, at the model's length limit, or before one of its end tokens or a `stop` id or text.
+    The tokenizer is by default NAME.tokenizer.json beside the model. The other arguments are those of `Sampler`.
     """
-    sampler, (stop_ids, stop_texts) = Sampler(temperature, top_k, top_p, seed), _split_stops(stop)
+    stop_ids, stop_texts = split_stops(stop)
     codec = Tokenizer(tokenizer or tokenizer_path(session.path))
-    ids = _prompt_ids(session, codec.encode(prompt) if isinstance(prompt, str) else prompt)
-    stop_ids |= codec.special_ids([*stop_texts, *(() if session.manifest.end_tokens else _USUAL_END_TOKENS)])
-    tokens = _continue(session, ids, _token_budget(session, ids, max_tokens), sampler, stop_ids, codec)
-    pieces = codec.pieces(tokens, after=ids.tolist())
-    return filter(None, until(pieces, stop_texts) if stop_texts else pieces)
+    scorer = Scorer(session, codec)
+    stop_ids |= special_stops(session.manifest, codec, stop_texts)
+    rows = _rows(scorer, codec, prompt, max_tokens, stop_ids, sampling)
+
+    def text(row: Row, tokens: Iterable[int]) -> Iterator[str]:
+        return filter(None, until(codec.pieces(tokens, after=row.ids[: row.given]), stop_texts))
+
+    if not _is_batch(prompt):
+        return text(rows[0], continued(scorer, session.stream(), rows[0]))
+    continue_together(scorer, rows, lambda row: has_stopped(codec, row.made, stop_texts))
+    return ["".join(text(row, row.made)) for row in rows]
 
 
 def generate_ids(
     session: Session,
-    prompt: Prompt,
+    prompt: Prompt | Sequence[Prompt],
     *,
     max_tokens: int = 200,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int | None = None,
     stop: Stops = (),
     tokenizer: PathLike | None = None,
-) -> Iterator[int]:
-    """Like `generate`, but yields token ids. With ids for the prompt and the stops, it needs no tokenizer."""
-    sampler, (stop_ids, stop_texts) = Sampler(temperature, top_k, top_p, seed), _split_stops(stop)
+    **sampling: Any,
+) -> Iterable[Any]:
+    """Like `generate`, but yields token ids, or for a list of prompts gives a list of ids for each.
+
+    With ids for the prompts and the stops, it needs no tokenizer.
+    """
+    stop_ids, stop_texts = split_stops(stop)
     codec = None
-    if isinstance(prompt, str) or stop_texts:
+    if stop_texts or any(isinstance(each, str) for each in _each(prompt)):
         codec = Tokenizer(tokenizer or tokenizer_path(session.path))
-        prompt = codec.encode(prompt) if isinstance(prompt, str) else prompt
         stop_ids |= {codec.single_id(text) for text in stop_texts}
-    ids = _prompt_ids(session, prompt)
-    return _continue(session, ids, _token_budget(session, ids, max_tokens), sampler, stop_ids, codec)
+    scorer = Scorer(session, codec)
+    rows = _rows(scorer, codec, prompt, max_tokens, stop_ids, sampling)
+    if not _is_batch(prompt):
+        return continued(scorer, session.stream(), rows[0])
+    continue_together(scorer, rows, lambda row: False)
+    return [row.made for row in rows]
 
 
-def logits_index(manifest: Manifest) -> int:
-    """Which output scores the next token."""
-    tokens = manifest.inputs[0]
-    if len(manifest.inputs) > 1 or np.dtype(tokens.dtype).kind not in "iu" or set(tokens.shape) - {BATCH} != {TIME}:
-        names = ", ".join(f"{spec.name} ({spec.dtype})" for spec in manifest.inputs)
-        raise InputError(f"Generation needs a model whose only input is token ids, and this one takes {names}.")
-    for index, spec in enumerate(manifest.outputs):
-        if spec.logits and all(size in (BATCH, TIME, 1) for size in spec.shape[:-1]):
-            return index
-    raise InputError("Generation needs a model that gives a score for each token of its vocabulary.")
+def _is_batch(prompt: Any) -> bool:
+    if isinstance(prompt, list | tuple):
+        return any(isinstance(item, Sequence) or getattr(item, "ndim", 0) for item in prompt)
+    return getattr(prompt, "ndim", 0) == 2
 
 
-def _split_stops(stop: Stops) -> tuple[set[int], list[str]]:
-    stops: list[Any] = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else list(stop)
-    if not all(isinstance(item, int | np.integer) or (isinstance(item, str) and item) for item in stops):
-        raise InputError(f"Each stop must be a token id or a text that is not empty, not {stop!r}.")
-    return {int(item) for item in stops if not isinstance(item, str)}, [s for s in stops if isinstance(s, str)]
+def _each(prompt: Any) -> list[Any]:
+    return list(prompt) if _is_batch(prompt) else [prompt]
 
 
-def _prompt_ids(session: Session, prompt: Any) -> np.ndarray:
-    manifest = session.manifest
-    logits_index(manifest)
-    flat = replace(manifest, inputs=(replace(manifest.inputs[0], name="The prompt", shape=(TIME,)),))
-    (ids,) = read_chunk(flat, [prompt], {}, None, 1).arrays
-    require_ids(flat, [ids])
-    require_length(manifest, len(ids))
-    return ids
-
-
-def _token_budget(session: Session, ids: np.ndarray, max_tokens: int) -> int:
-    if not isinstance(max_tokens, int | np.integer) or max_tokens < 0:
-        raise InputError(f"max_tokens must be a whole number of at least 0, not {max_tokens!r}.")
-    limit = session.manifest.max_length
-    return max_tokens if limit is None else min(max_tokens, limit - len(ids) + 1)  # the last token is never fed
-
-
-def _continue(
-    session: Session, ids: np.ndarray, count: int, sampler: Sampler, stops: set[int], codec: Tokenizer | None
-) -> Iterator[int]:
-    """Not itself a generator, so that a bad argument raises at the call and not at the first token."""
-    manifest, stream = session.manifest, session.stream()
-    spec, index, several = manifest.inputs[0], logits_index(manifest), len(manifest.outputs) > 1
-    # A vocabulary is often padded with ids that the model cannot read or the tokenizer cannot print.
-    usable = int(manifest.outputs[index].shape[-1])
-    usable = min(usable, spec.vocabulary or usable)
-    if codec:
-        usable = codec.size_within(usable)
-    # A step file has a fixed batch, which copies of the one row fill.
-    prompt = np.broadcast_to(
-        ids.reshape(concrete(spec.shape, 1, len(ids))), concrete(spec.shape, stream.batch, len(ids))
-    )
-    step = np.empty(concrete(spec.shape, stream.batch), spec.dtype)
-
-    def tokens() -> Iterator[int]:
-        for number in range(count):
-            result = stream.feed(step) if number else stream.prefill(prompt)
-            token = sampler((result[index] if several else result).ravel()[:usable])
-            if token in stops or token in manifest.end_tokens:
-                return
-            yield token
-            step.fill(token)
-
-    return tokens()
+def _rows(
+    scorer: Scorer, codec: Tokenizer | None, prompts: Any, max_tokens: int, stops: set[int], sampling: dict[str, Any]
+) -> list[Row]:
+    """Each row of a batch takes the next seed, so that equal prompts give different samples."""
+    require_count(max_tokens)
+    rows, seed = [], sampling.get("seed")
+    for index, prompt in enumerate(_each(prompts)):
+        sampler = Sampler(**sampling | ({"seed": seed + index} if index and seed is not None else {}))
+        ids = codec.encode(prompt) if codec and isinstance(prompt, str) else prompt
+        ids = scorer.checked(ids, f"The prompt at index {index}" if _is_batch(prompts) else "The prompt")
+        rows.append(new_row(scorer, ids, sampler, max_tokens, stops))
+    return rows

@@ -1,6 +1,7 @@
 """Chooses the next token from its scores."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,10 +11,19 @@ _FIRST_GUESS = 64  # how many of the best tokens are sorted first for top-p, sin
 
 
 class Sampler:
-    """Greedy at temperature 0. Otherwise top-k applies first, and then top-p to what is left."""
+    """As in transformers, the repetition penalty comes first, then the temperature, top-k, top-p and min-p.
+
+    At temperature 0 it is greedy, and only the penalty has an effect.
+    """
 
     def __init__(
-        self, temperature: float = 0.0, top_k: int | None = None, top_p: float | None = None, seed: int | None = None
+        self,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float = 1.0,
     ) -> None:
         if not isinstance(temperature, int | float | np.number) or not 0 <= temperature < math.inf:
             raise InputError(f"The temperature must be a finite number of at least 0, not {temperature!r}.")
@@ -23,10 +33,17 @@ class Sampler:
             raise InputError(f"top-p must be above 0 and at most 1, not {top_p!r}.")
         if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
             raise InputError(f"The seed must be a whole number of at least 0, not {seed!r}.")
+        if min_p is not None and (not isinstance(min_p, int | float | np.number) or not 0 <= min_p <= 1):
+            raise InputError(f"min-p must be from 0 to 1, not {min_p!r}.")
+        if not isinstance(repetition_penalty, int | float | np.number) or not 1e-6 <= repetition_penalty <= 1e6:
+            raise InputError(f"The repetition penalty must be from 1e-6 to 1e6, not {repetition_penalty!r}. 1 is none.")
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
+        self._min_p, self._penalty = min_p, repetition_penalty
         self._random = np.random.default_rng(seed) if temperature else None
 
-    def __call__(self, scores: np.ndarray) -> int:
+    def __call__(self, scores: np.ndarray, earlier: Sequence[int] = ()) -> int:
+        if self._penalty != 1:
+            scores = _penalised(scores, earlier, self._penalty)
         best = int(scores.argmax())  # which is the first NaN, if there is one
         if not math.isfinite(scores[best]):
             raise SeqxError(f"The model gave {scores[best]} as its best score, so no token can be chosen.")
@@ -42,8 +59,19 @@ class Sampler:
         if self._top_p is not None and self._top_p < 1:
             kept = _nucleus(weights, self._top_p)
             ids, weights = kept if ids is None else ids[kept], weights[kept]
+        if self._min_p:
+            weights[weights < self._min_p] = 0  # the best token's weight is 1
         index = _pick(weights, self._random.random())
         return index if ids is None else int(ids[index])
+
+
+def _penalised(scores: np.ndarray, earlier: Sequence[int], penalty: float) -> np.ndarray:
+    """A token is penalised once, however often it came (Keskar et al., CTRL)."""
+    ids, scores = np.array(earlier, np.int64), scores.astype(np.float32)
+    ids = ids[(ids >= 0) & (ids < len(scores))]
+    with np.errstate(over="ignore"):
+        scores[ids] = np.where(scores[ids] < 0, scores[ids] * penalty, scores[ids] / penalty)
+    return scores
 
 
 def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:

@@ -1,7 +1,10 @@
 """Text to token ids, and ids back to text as they arrive."""
 
+import copy
+import json
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,19 @@ _LONGEST_WAIT = 64  # tokens, so that a run of invalid bytes does not hold back 
 def tokenizer_path(model: PathLike) -> Path:
     """Where a model's tokenizer is kept."""
     return Path(model).with_suffix(".tokenizer.json")
+
+
+def read_text(path: PathLike, most_characters: int = -1) -> str:
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(most_characters)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. Save it as that.")
+    return text
 
 
 class Tokenizer:
@@ -38,10 +54,34 @@ class Tokenizer:
         """One more than the largest id below `limit` that stands for a token."""
         return next((size for size in range(limit, 0, -1) if self._tokenizer.id_to_token(size - 1) is not None), limit)
 
-    def special_ids(self, texts: Sequence[str]) -> set[int]:
-        """The ids of those texts that name special tokens, which never appear in decoded text."""
+    def added_tokens(self, special: bool) -> dict[str, int]:
+        """Those that are found in a text by their names. The special ones never appear in decoded text."""
         added = self._tokenizer.get_added_tokens_decoder()
-        return {index for index, token in added.items() if token.special and token.content in texts}
+        return {token.content: index for index, token in added.items() if token.special == special}
+
+    def renamed(self, names: Mapping[str, str]) -> "Tokenizer":
+        """A copy in which some added tokens have new names, so that their old ones are ordinary text."""
+        fields = json.loads(self._tokenizer.to_str())
+        for token in fields["added_tokens"]:
+            token["content"] = names.get(token["content"], token["content"])
+        model = fields["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {names.get(piece, piece): index for piece, index in model["vocab"].items()}
+        else:
+            model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        if model.get("unk_token") in names:
+            model["unk_token"] = names[model["unk_token"]]
+        if "merges" in model:
+            model["merges"] = [pair for pair in model["merges"] if names.keys().isdisjoint([*pair, "".join(pair)])]
+        twin = copy.copy(self)
+        twin._tokenizer = self._tokenizer.from_str(json.dumps(fields))
+        return twin
+
+    def start_ids(self) -> list[int]:
+        """Those that the tokenizer puts before any text."""
+        encoding = self._tokenizer.encode(self._tokenizer.id_to_token(0) or "a")
+        pairs = takewhile(lambda pair: pair[1] is None, zip(encoding.ids, encoding.sequence_ids, strict=True))
+        return [token for token, _ in pairs]
 
     def single_id(self, text: str) -> int:
         ids = self.encode(text, special=False)
