@@ -73,9 +73,11 @@ def test_end_tokens_and_stops():
     letter = next(letter for letter in whole[2:] if letter.isascii())
     chat = Chat(tiny.session(), stop=letter)
     assert chat.send(TURNS[0]) == whole.partition(letter)[0] and chat.cut_by is None
-    chat = Chat(tiny.session(end_tokens=tuple(range(1, 300, 7))))
-    assert [chat.send(turn) for turn in TURNS] == tiny.replies(TURNS, max_tokens=99, eos_token_id=[*range(1, 300, 7)])
-    assert chat.cut_by is None and chat.messages[1]["content"]
+    ends = chat._ids[-1:]
+    chat = Chat(tiny.session(end_tokens=tuple(ends)), max_tokens=30)
+    want = tiny.replies(TURNS[:2], max_tokens=30, eos_token_id=ends)
+    assert chat.send(TURNS[0]) == want[0] != whole and chat.cut_by is None
+    assert chat.send(TURNS[1]) == want[1]
 
 
 def test_the_files_sampling_is_the_default_and_can_be_overruled():
