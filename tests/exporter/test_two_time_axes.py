@@ -174,6 +174,50 @@ def test_scores_that_outgrow_a_finite_mask_are_rejected(tmp_path):
         seqx.Session(tmp_path / "m.onnx").run(1000 * x)
 
 
+def stick_breaking(later_keys, hidden=lambda age: age <= 0, bias=0.0):
+    def weigh(_, scores, x):
+        scores = scores + bias * x[:, None, None, :, 0] if bias else scores
+        stays = F.logsigmoid(-scores).masked_fill(hidden(age(x)), 0)
+        return (F.logsigmoid(scores).masked_fill(hidden(age(x)), -1e5) + later_keys(stays, age(x))).exp()
+
+    return attending(weigh)
+
+
+SUMS_OF_LATER_KEYS = {
+    "strict_triangle": lambda stays, age: torch.einsum("bhij,jk->bhik", stays, (age > 0).float()),
+    "whole_triangle": lambda stays, age: stays @ torch.ones(age.shape).tril() - stays,
+    "cumsum": lambda stays, age: stays.flip(-1).cumsum(-1).flip(-1) - stays,
+}
+
+
+@pytest.mark.parametrize("name", SUMS_OF_LATER_KEYS)
+def test_stick_breaking_is_fused(name, tmp_path):
+    manifest = export_and_compare(stick_breaking(SUMS_OF_LATER_KEYS[name]), noise(3, 70, 12), tmp_path / "m.onnx")
+    assert manifest.fused == ("model: GeometricAttention",)
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+def test_geometric_weights_of_other_logits_stream(format, tmp_path):
+    model, x = stick_breaking(SUMS_OF_LATER_KEYS["strict_triangle"], bias=0.5), noise(2, 40, 12)
+    seqx.export(model, (x[:, :9],), tmp_path / "m", format=format)
+    assert_close(in_chunks(open_session(tmp_path / "m"), x, [1, 20]), model(x))
+
+
+NEAR_MISSES = {
+    "own_key_counted": lambda: stick_breaking(lambda stays, age: stays @ (age >= 0).float()),
+    "band": lambda: stick_breaking(lambda stays, age: stays @ ((age > 0) & (age < 40)).float()),
+    "doubled": lambda: stick_breaking(lambda stays, age: stays @ ((age > 0) * 2.0)),
+    "sees_itself": lambda: stick_breaking(SUMS_OF_LATER_KEYS["strict_triangle"], lambda age: age < 0),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_what_only_resembles_stick_breaking_is_not_fused(name, tmp_path):
+    model, x = NEAR_MISSES[name](), noise(3, 70, 12)
+    assert not seqx.export(model, (x[:, :9],), tmp_path / "m.onnx").manifest.fused
+    assert_close(seqx.Session(tmp_path / "m.onnx").run(x), model(x))
+
+
 def test_shared_heads_are_cached_once_and_never_copied(tmp_path):
     manifest = seqx.export(STREAMING["grouped"](), (noise(1, 9, 12),), tmp_path / "m.onnx").manifest
     assert [state.shape for state in manifest.states if state.in_place] == [("batch", 2, "capacity", 2)] * 2

@@ -7,20 +7,28 @@ hides the slots that are empty, later than the query, or behind the window.
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import replace
 
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import TIME, axes_with, capacity_for, with_size
 from seqx.exporter.ir.flow import LOOKS_AHEAD, NotStreamable
 from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph, cut_along
-from seqx.exporter.streaming.keys.masking import LATER, SAME, Distances, Masking
-from seqx.exporter.streaming.keys.pairs import Pairs, corner_of_table, has_two_times, mixed_axis, summed_from_the_end
+from seqx.exporter.passes.masking import LATER, SAME, Distances, Masking
+from seqx.exporter.passes.pairs import (
+    Pairs,
+    corner_of_table,
+    has_two_times,
+    mixed_axis,
+    summed_from_the_end,
+    weighting_of,
+)
 from seqx.exporter.streaming.keys.shared_heads import product_by_groups
 from seqx.exporter.streaming.keys.squares import make_square
 
 _WIDEST_WINDOW = 2**19
 _NEUTRAL: dict[type[ops.Op], float] = {ops.Sum: 0, ops.Matmul: 0, ops.Prod: 1, ops.Amin: math.inf}
-_NEUTRAL |= dict.fromkeys((ops.Amax, ops.Softmax), -math.inf)
+_NEUTRAL |= dict.fromkeys((ops.Amax, ops.Softmax, ops.GeometricWeights, ops.Fused), -math.inf)
 _CANNOT_FOLLOW = "relates steps to each other in a way that seqx cannot follow by query and key"
 
 
@@ -62,7 +70,7 @@ class _Reduction:
             node = pairs.node
             if len(axes_with(node.shape, TIME)) > 2 or {node.shape[pairs.query], node.shape[pairs.key]} != {TIME}:
                 raise NotStreamable(node, _CANNOT_FOLLOW)
-            if (summed := summed_from_the_end(pairs)) or (node.is_(ops.AlongAxis) and mixed_axis(node) == pairs.key):
+            if (summed := summed_from_the_end(pairs)) or (mixed_axis(node) == pairs.key and not node.is_(ops.Matmul)):
                 pending.append(summed or pairs._replace(node=node.args[0]))
                 yield node, pending[-1:]
             else:
@@ -71,6 +79,8 @@ class _Reduction:
     def _ignores(self, mixer: Node, operands: list[Pairs], distances: Distances) -> bool:
         if mixer.is_(ops.Cumsum, ops.Flip):  # these go by the order of the slots, which a ring does not keep
             return distances == LATER and (mixer.is_(ops.Cumsum) or self._masking.span(operands[0], LATER).number == 0)
+        if weighting_of(mixer):
+            return distances == LATER and self._masking.span(operands[0], LATER).high == -math.inf
         neutral = _NEUTRAL.get(type(mixer.op))
         spans = [self._masking.span(pairs, distances) for pairs in operands if pairs.query is not None]
         return neutral is not None and any(s.is_masked if neutral < 0 else s.number == neutral for s in spans)
@@ -135,7 +145,7 @@ class _Reduction:
     def _is_cleared(self, pairs: Pairs) -> bool:
         """Whether a softmax has made it 0 in the hidden slots."""
         node = pairs.node
-        if node.is_(ops.Softmax):
+        if node.is_(ops.Softmax) or weighting_of(node):
             return mixed_axis(node) == pairs.key
         parts = pairs.parts() if node.is_(ops.Alias, ops.Cast, ops.Where) else None
         sides = (parts or [])[node.is_(ops.Where) :]
@@ -187,6 +197,8 @@ class _Reduction:
             return self._cached(node, key, kind)
         if summed := summed_from_the_end(pairs):
             return ops.Flip(key)(ops.Cumsum(key)(ops.Flip(key)(self._masked(node, summed))))
+        if (weighting := weighting_of(node)) and mixed_axis(node) == key:
+            return self._weighed(node, weighting, self._masked(node, pairs._replace(node=node.args[0])))
         if node.is_(ops.AlongAxis) and mixed_axis(node) == key:
             operand = pairs._replace(node=node.args[0])
             return node.op(self._keyed(operand) if node.is_(ops.Cumsum) else self._masked(node, operand))
@@ -195,6 +207,16 @@ class _Reduction:
         if node.is_(ops.Matmul) and key == node.rank - 1 and parts[1].query is None:
             return product_by_groups(node.args[0], node.args[1], self._by_columns)
         return cut_along(node, key, [self._keyed(part, kind) for part in parts], capacity)
+
+    def _weighed(self, node: Node, weighting: ops.GeometricWeights, logits: Node) -> Node:
+        """The other orders go out from the query, which for earlier keys alone is the prefix order in reverse."""
+        if weighting.order == 0:
+            return node.op(logits)
+        prefix: ops.Op = replace(weighting, order=0)
+        if fused := node.as_(ops.Fused):
+            prefix = replace(fused, attributes=tuple({**dict(fused.attributes), "order": 0}.items()))
+        is_own, flip = ops.Eq.of(self._positions, build.unsqueeze(build.iota(TIME), 1)), ops.Flip(node.rank - 1)
+        return flip(prefix(flip(ops.Where.of(is_own, -math.inf, logits))))
 
     def _cached(self, steps: Node, key: int, kind: str) -> Node:
         """In the layout that its reader wants, so that no step has to rearrange it."""

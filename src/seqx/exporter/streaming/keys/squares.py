@@ -9,7 +9,7 @@ from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import TIME, Dim, at_most, axes_with, is_static, mentions, tidy
 from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph, cut_along, rebuild
-from seqx.exporter.streaming.keys.pairs import has_two_times, mixed_axis
+from seqx.exporter.passes.pairs import has_two_times, mixed_axis
 
 _COMBINED_BY: dict[type[ops.Op], type[ops.Binary]] = {ops.Sum: ops.Add, ops.Amax: ops.Maximum, ops.Amin: ops.Minimum}
 

@@ -15,7 +15,14 @@ from seqx.exporter.ir.dims import TIME
 from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, walk
 from seqx.exporter.passes.exact_masks import MaskReader, Undecided
-from seqx.exporter.streaming.keys.pairs import Pairs, corner_of_table, has_two_times, mixed_axis, summed_from_the_end
+from seqx.exporter.passes.pairs import (
+    Pairs,
+    corner_of_table,
+    has_two_times,
+    mixed_axis,
+    summed_from_the_end,
+    weighting_of,
+)
 
 Distances = tuple[float, float]  # the least and the greatest of query - key
 LATER: Distances = (-math.inf, -1)
@@ -110,6 +117,8 @@ class Masking:
         node = pairs.node
         if pairs.key is not None and node.op == ops.Softmax(pairs.key):
             return _ZERO if self.span(pairs._replace(node=node.args[0]), distances).is_masked else _EITHER
+        if weighting_of(node) and mixed_axis(node) == pairs.key:
+            return _ZERO if self.span(pairs._replace(node=node.args[0]), distances).high == -math.inf else _EITHER
         if (summed := summed_from_the_end(pairs)) and distances[0] == -math.inf:
             return _ZERO if self.span(summed, distances).number == 0 else _DATA
         if not (has_two_times(node) or node.is_(ops.Elementwise, ops.Alias)) or not (parts := pairs.parts()):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import TIME, axes_with, is_static
 from seqx.exporter.ir.node import Node
+from seqx.ops.signatures import GEOMETRIC_WEIGHTS
 
 
 class Pairs(NamedTuple):
@@ -35,11 +36,21 @@ def has_two_times(node: Node) -> bool:
     return len(axes_with(node.shape, TIME)) > 1
 
 
+def weighting_of(node: Node) -> ops.GeometricWeights | None:
+    """Its geometric weighting, whether or not that has been fused."""
+    fused = node.as_(ops.Fused)
+    if fused and fused.signature is GEOMETRIC_WEIGHTS:
+        return ops.GeometricWeights(**dict(fused.attributes))
+    return node.as_(ops.GeometricWeights)
+
+
 def mixed_axis(node: Node) -> int | None:
     """The time axis along which an op combines the entries of an operand that has two."""
     if node.is_(ops.Matmul):
         summed = node.args[0].rank - 1
         return summed if any(map(has_two_times, node.args)) and summed in axes_with(node.args[0].shape, TIME) else None
+    if weighting_of(node):
+        return node.rank - 1 if node.shape[-2:] == (TIME, TIME) else None
     reduction, along = node.as_(ops.Reduction), node.as_(ops.AlongAxis)
     if not (reduction or along) or not has_two_times(node.args[0]):
         return None
