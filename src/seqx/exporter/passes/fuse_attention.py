@@ -15,11 +15,12 @@ from seqx.exporter.ir.dims import BATCH, Shape, product
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.exact_masks import MaskReader, Undecided
+from seqx.exporter.passes.guarded_attention import fuse_guarded
 from seqx.ops.signatures import GEOMETRIC_ATTENTION, GEOMETRIC_WEIGHTS
 
 
 def fuse_attention(graph: Graph) -> Graph:
-    return graph.rewrite(_fuse_whole)
+    return graph.rewrite(lambda node: _fuse_whole(node) or fuse_guarded(node, _fuse_whole))
 
 
 def fuse_weights(graph: Graph) -> Graph:
