@@ -85,6 +85,25 @@ class LimitedLM(ShiftLM):
         return self.embed(ids) + self.places[: ids.shape[1]] + self.rows[: ids.shape[0]] / 10
 
 
+class WindowsLM(torch.nn.Module):
+    """Softmax attention with shared keys: one layer for each window, of which None sees every earlier step."""
+
+    def __init__(self, windows=(5, None)):
+        super().__init__()
+        self.embed, self.head, self.windows = torch.nn.Embedding(100, 16), torch.nn.Linear(16, 100), windows
+        self.mixes = torch.nn.ModuleList(torch.nn.Linear(16, 32) for _ in windows)
+
+    def forward(self, ids):
+        x, places = self.embed(ids), torch.arange(ids.shape[1])
+        age = places[:, None] - places
+        for mix, window in zip(self.mixes, self.windows, strict=True):
+            q, k, v = mix(x).unflatten(-1, (8, 4)).transpose(1, 2).split([4, 2, 2], 1)
+            seen = (age >= 0) & (age < window) if window else age >= 0
+            y = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+            x = x + 3 * y.transpose(1, 2).flatten(2)
+        return self.head(x)
+
+
 class Centre(torch.nn.Module):
     """Looks ahead, so it does not stream."""
 
@@ -105,6 +124,9 @@ _RECIPES = {
     "attention": (_attention, _IDS, {}),
     "attention-step": (_attention, _IDS, {"step": True, "batch": 2, "max_length": 140}),
     "attention-inline": (_attention, _IDS, {"inline": True}),
+    "softmax": (WindowsLM, _IDS, {}),
+    "softmax-step": (WindowsLM, _IDS, {"step": True, "max_length": 140}),
+    "ring": (lambda: WindowsLM((5, 9)), _IDS, {}),
     "ssm-step": (lambda: SelectiveLM(100, 32, 2), _IDS, {"step": True, "opset": 18}),
     "ssm-inline": (lambda: SelectiveLM(100, 32, 2), _IDS, {"inline": True}),
     "networks": (NetworksLM, _IDS, {}),

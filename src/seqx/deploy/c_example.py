@@ -71,6 +71,8 @@ def _state(state: State) -> str:
         initial=_array("unsigned char", initial),
         initial_bytes=len(initial),
         in_place=int(state.in_place),
+        cache_axis=state.cache_axis,
+        window=state.window or 0,
     )
 
 

@@ -16,7 +16,7 @@ from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.exact_masks import MaskReader, Undecided
 from seqx.exporter.passes.guarded_attention import fuse_guarded
-from seqx.ops.signatures import GEOMETRIC_ATTENTION, GEOMETRIC_WEIGHTS
+from seqx.ops.signatures import GEOMETRIC_ATTENTION
 
 
 def fuse_attention(graph: Graph) -> Graph:
@@ -25,13 +25,7 @@ def fuse_attention(graph: Graph) -> Graph:
 
 def fuse_weights(graph: Graph) -> Graph:
     def rule(_: Node, node: Node) -> Node | None:
-        if not (op := node.as_(ops.GeometricWeights)):
-            return None
-        logits = build.cast(node.args[0], torch.float32)
-        shape = logits.shape if logits.rank == 4 else (product(logits.shape[:-2]), 1, *logits.shape[-2:])
-        flags = {"order": op.order, "normalize": op.normalize}
-        weights = ops.Fused.of(GEOMETRIC_WEIGHTS, logits=build.reshape(logits, shape), **flags)
-        return build.cast(build.reshape(weights, node.shape), node.dtype)
+        return node.op.exact(node) if node.is_(ops.GeometricWeights) else None
 
     return graph.rewrite_deep(rule)
 

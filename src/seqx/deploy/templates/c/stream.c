@@ -27,7 +27,7 @@ struct SeqxModel {
 
 struct SeqxStream {
     const SeqxModel *model;
-    int64_t batch, capacity, steps, room;
+    int64_t batch, capacity, steps, room, longest_chunk;
     OrtValue **feeds, **fetches; /* in the order of the names; a cache is the same value in both */
 };
 
@@ -140,9 +140,12 @@ static OrtStatus *open_stream(SeqxStream *stream) {
     for (size_t i = 0; i < m->state_count; i++) {
         const SeqxTensor *state = &m->states[i];
         OrtValue **past = &stream->feeds[m->input_count + i], **present = &stream->fetches[m->output_count + i];
-        if (state->rank > 1 && state->shape[1] == SEQX_CAPACITY) {
+        if (state->in_place && state->shape[state->cache_axis] == SEQX_CAPACITY) {
             REQUIRE(stream->capacity > 0, "this model has a cache, so the stream needs a capacity");
-            if (stream->capacity < stream->room) stream->room = stream->capacity;
+            /* A ring takes any number of steps, in chunks that leave room for its window. */
+            int64_t *limit = state->window && state->window <= stream->capacity ? &stream->longest_chunk : &stream->room;
+            int64_t most = stream->capacity - (limit == &stream->room ? 0 : state->window - 1);
+            if (most < *limit) *limit = most;
         }
         TRY(new_state(stream, state, past));
         /* Any state but a cache needs two buffers: one for both would give wrong numbers, with no error. */
@@ -158,7 +161,7 @@ OrtStatus *seqx_start(const SeqxModel *model, int64_t batch, int64_t capacity, S
     REQUIRE(batch > 0 && (!m->max_batch || batch <= m->max_batch), "the model does not take this batch");
     REQUIRE(!m->step_batch || batch == m->step_batch, "a step file takes only the batch that it was exported for");
     REQUIRE(*stream = malloc(sizeof **stream), "out of memory");
-    **stream = (SeqxStream){model, batch, capacity, 0, m->max_length ? m->max_length : INT64_MAX, NULL, NULL};
+    **stream = (SeqxStream){model, batch, capacity, 0, m->max_length ? m->max_length : INT64_MAX, INT64_MAX, NULL, NULL};
     OrtStatus *status = open_stream(*stream);
     if (status) {
         seqx_stop(*stream);
@@ -206,6 +209,8 @@ OrtStatus *seqx_feed(SeqxStream *stream, int64_t length, const void *const *inpu
     REQUIRE(!m->step_batch || length == 1, "a step file takes one step at a time");
     REQUIRE(m->streamable || !stream->steps, "this model does not stream, so each sequence needs a new stream");
     REQUIRE(length <= stream->room - stream->steps, "the sequence is longer than the model or the cache takes");
+    REQUIRE(length <= stream->longest_chunk || length <= stream->capacity - stream->steps,
+            "the chunk and the attention window do not fit in the capacity");
     release(stream->feeds, m->input_count);
     for (size_t i = 0; i < m->input_count; i++) TRY(wrap_input(stream, i, length, inputs[i]));
     release(stream->fetches, m->output_count);

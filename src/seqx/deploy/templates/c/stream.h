@@ -16,7 +16,9 @@ typedef struct {
     const char *present;  /* of a state, as are the rest: the output that holds its next value */
     const void *initial;  /* repeated until the state is full */
     size_t initial_bytes;
-    int in_place;
+    int in_place;         /* it is a cache */
+    size_t cache_axis;
+    int64_t window; /* if not 0, the cache is a ring for so many steps */
 } SeqxTensor;
 
 typedef struct {
@@ -39,7 +41,8 @@ void seqx_require(OrtStatus *status);
 OrtStatus *seqx_load(const SeqxManifest *manifest, const char *path, const char *kernels, SeqxModel **model);
 void seqx_unload(SeqxModel *model);
 
-/* A stream at the initial state. If the model has a cache, `capacity` is the most steps that the stream will take. */
+/* A stream at the initial state. If the model has a cache, `capacity` is the most steps that the stream will take.
+   If all its caches are rings, the capacity need only hold the window and one chunk, and the stream never ends. */
 OrtStatus *seqx_start(const SeqxModel *model, int64_t batch, int64_t capacity, SeqxStream **stream);
 void seqx_stop(SeqxStream *stream);
 

@@ -1,6 +1,6 @@
 // Streams a seqx model through onnxruntime-web. Everything that it knows of the model comes from the manifest.
 
-const FORMAT_VERSION = 1;
+const FORMAT_VERSION = 2;
 const FIRST_CAPACITY = 64;
 
 export const ARRAYS = {
@@ -85,7 +85,6 @@ export class Model {
 
 class Stream {
   #model;
-  #capacity = FIRST_CAPACITY;
   #past = {};
   steps = 0;
 
@@ -93,7 +92,7 @@ class Stream {
     this.#model = model;
     this.batch = batch;
     for (const state of model.manifest.states) {
-      const shape = shapeOf(state, { batch, capacity: this.#capacity });
+      const shape = shapeOf(state, { batch, capacity: FIRST_CAPACITY });
       const data = new ARRAYS[state.dtype](countOf(shape));
       const initial = convert(state.dtype, [state.initial].flat());
       if (initial.length === 1) data.fill(initial[0]);
@@ -116,7 +115,7 @@ class Stream {
       if (total > (manifest.max_length ?? Infinity)) {
         throw new RangeError(`This model takes at most ${manifest.max_length} steps, not ${total}.`);
       }
-      if (total > this.#capacity) this.#grow(Math.max(total, 2 * this.#capacity));
+      this.#makeRoom(length);
       const results = await session.run({ ...feeds, ...this.#past });
       for (const { name } of manifest.states) this.#past[`past.${name}`] = results[`present.${name}`];
       this.steps = total;
@@ -157,18 +156,27 @@ class Stream {
     return this.#model.tensor(spec, convert(spec.dtype, values), shape);
   }
 
-  // A cache has its steps on axis 1, so each row is copied to the start of a longer row of zeros.
-  #grow(capacity) {
+  // Step p lies in slot p % capacity. A cache with a window need hold only that many steps besides the chunk.
+  #makeRoom(length) {
+    const caches = this.#model.manifest.states.filter(({ shape }) => shape.includes("capacity"));
     const grown = {};
-    for (const state of this.#model.manifest.states.filter(({ shape }) => shape.includes("capacity"))) {
-      const old = this.#past[`past.${state.name}`].data;
+    for (const state of caches) {
+      const [axis, old] = [state.shape.indexOf("capacity"), this.#past[`past.${state.name}`]];
+      const [slots, reach] = [old.dims[axis], (state.window ?? Infinity) - 1];
+      const kept = Math.min(this.steps, reach);
+      if (kept + length <= slots) continue;
+      const capacity = Math.min(Math.max(kept + length, 2 * slots), reach + length);
       const shape = shapeOf(state, { batch: this.batch, capacity });
       const data = new ARRAYS[state.dtype](countOf(shape));
-      const [from, to] = [old.length / this.batch, data.length / this.batch];
-      for (let row = 0; row < this.batch; row++) data.set(old.subarray(row * from, (row + 1) * from), row * to);
+      const [rows, width] = [countOf(shape.slice(0, axis)), countOf(shape.slice(axis + 1))];
+      for (let row = 0; row < rows; row++) {
+        for (let step = this.steps - kept; step < this.steps; step++) {
+          const from = (row * slots + (step % slots)) * width;
+          data.set(old.data.subarray(from, from + width), (row * capacity + (step % capacity)) * width);
+        }
+      }
       grown[`past.${state.name}`] = this.#model.tensor(state, data, shape);
     }
     Object.assign(this.#past, grown);
-    this.#capacity = capacity;
   }
 }

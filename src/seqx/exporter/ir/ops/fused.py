@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from seqx.exporter.ir import build, states
-from seqx.exporter.ir.dims import BATCH, TIME, Dim, Shape, tidy
+from seqx.exporter.ir.dims import BATCH, TIME, Dim, Shape, product, tidy
 from seqx.exporter.ir.flow import LOOKS_AHEAD, Chunk, Flow, Streamed
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.ops.base import Op, Sources, Type, Whole
 from seqx.exporter.ir.ops.loops import NO_VALUE
 from seqx.exporter.ir.targets import OnnxTarget, ScriptTarget
 from seqx.ops import DOMAIN
-from seqx.ops.signatures import GEOMETRIC_ATTENTION, LINEAR_RECURRENCE, Signature, Tensor
+from seqx.ops.signatures import GEOMETRIC_ATTENTION, GEOMETRIC_WEIGHTS, LINEAR_RECURRENCE, Signature, Tensor
 
 # TorchScript files hold only these, since they have no kernels.
 _IN_PYTORCH = {LINEAR_RECURRENCE.name: "torch_forms.blocked_recurrence", GEOMETRIC_ATTENTION.name: "geometric.attend"}
@@ -119,7 +119,7 @@ def _shape(tensor: Tensor, sizes: Mapping[str, Any]) -> Shape:
 
 
 class GeometricWeights(Op):
-    """Over the last two axes, with any before them. A pass makes a fused op of it before it is written as ONNX."""
+    """Over the last two axes, with any before them. In ONNX it is a fused op."""
 
     order: int
     normalize: bool
@@ -130,10 +130,16 @@ class GeometricWeights(Op):
         return logits.shape, logits.dtype
 
     def source_axes(self, node: Node, axis: int) -> Sources:
-        return [axis] if axis < node.rank - 2 else None
+        return [axis] if axis < node.rank - (2 if self.order else 1) else None  # the prefix order ignores the query
 
     def stack(self, node: Node, args: Sequence[Node], stacked: Sequence[bool], count: Dim) -> Node:
         return self(*args)
+
+    def exact(self, node: Node) -> Node:
+        logits = build.cast(node.args[0], torch.float32)
+        shape = logits.shape if logits.rank == 4 else (product(logits.shape[:-2]), 1, *logits.shape[-2:])
+        weights = Fused.of(GEOMETRIC_WEIGHTS, logits=build.reshape(logits, shape), **vars(self))
+        return build.cast(build.reshape(weights, node.shape), node.dtype)
 
     def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
         return f"geometric.weigh({args[0]}, {self.order}, {self.normalize})"

@@ -198,7 +198,7 @@ class _Reduction:
         if summed := summed_from_the_end(pairs):
             return ops.Flip(key)(ops.Cumsum(key)(ops.Flip(key)(self._masked(node, summed))))
         if (weighting := weighting_of(node)) and mixed_axis(node) == key:
-            return self._weighed(node, weighting, self._masked(node, pairs._replace(node=node.args[0])))
+            return self._weighed(weighting, self._masked(node, pairs._replace(node=node.args[0])))
         if node.is_(ops.AlongAxis) and mixed_axis(node) == key:
             operand = pairs._replace(node=node.args[0])
             return node.op(self._keyed(operand) if node.is_(ops.Cumsum) else self._masked(node, operand))
@@ -208,14 +208,12 @@ class _Reduction:
             return product_by_groups(node.args[0], node.args[1], self._by_columns)
         return cut_along(node, key, [self._keyed(part, kind) for part in parts], capacity)
 
-    def _weighed(self, node: Node, weighting: ops.GeometricWeights, logits: Node) -> Node:
+    def _weighed(self, weighting: ops.GeometricWeights, logits: Node) -> Node:
         """The other orders go out from the query, which for earlier keys alone is the prefix order in reverse."""
-        if weighting.order == 0:
-            return node.op(logits)
-        prefix: ops.Op = replace(weighting, order=0)
-        if fused := node.as_(ops.Fused):
-            prefix = replace(fused, attributes=tuple({**dict(fused.attributes), "order": 0}.items()))
-        is_own, flip = ops.Eq.of(self._positions, build.unsqueeze(build.iota(TIME), 1)), ops.Flip(node.rank - 1)
+        prefix = replace(weighting, order=0)
+        if weighting == prefix:
+            return prefix(logits)
+        is_own, flip = ops.Eq.of(self._positions, build.unsqueeze(build.iota(TIME), 1)), ops.Flip(logits.rank - 1)
         return flip(prefix(flip(ops.Where.of(is_own, -math.inf, logits))))
 
     def _cached(self, steps: Node, key: int, kind: str) -> Node:
