@@ -24,9 +24,17 @@ def capacity_for(window: int | None) -> sympy.Symbol:
 def tidy(size: Dim) -> Dim:
     """One spelling for each size, so that `==` compares meanings."""
     if isinstance(size, sympy.Basic) and not size.is_Symbol:
-        size = sympy.expand(size)
+        size = sympy.expand(size.replace(lambda part: type(part).__name__ == "FloorDiv", _with_least_offset))
         return int(size) if size.is_Integer else size
     return size
+
+
+def _with_least_offset(division: Dim) -> Dim:
+    """`(time - 1) // 2` is `(time + 1) // 2 - 1`."""
+    (offset, rest), divisor = division.args[0].as_coeff_Add(), division.args[1]
+    if not (offset.is_Integer and divisor.is_Integer) or 0 <= offset < divisor:
+        return division
+    return division.func(rest + offset % divisor, divisor) + offset // divisor
 
 
 def is_static(*sizes: Dim) -> bool:

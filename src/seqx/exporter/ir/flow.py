@@ -4,8 +4,8 @@ A rule gives the node for one chunk together with its `Flow`, so the two cannot 
 value's timing belongs in the `Flow`: a rule reads its arguments' flows, and states its own.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from seqx.exporter.ir.dims import TIME, Dim, axes_with, is_static, quotient, tidy
@@ -27,7 +27,9 @@ class Flow:
 
     axis: int
     length: Dim = TIME  # more than the chunk's, where it has a history in front
-    inner: Dim = 1  # where a reshape merged time with other axes: the size of those after it
+    # Where a reshape merged time with other axes: the size of those after it. None if the value is a broadcast along
+    # the merged axis, which fits any order.
+    inner: Dim = 1
 
 
 SO_FAR = Flow(-1)  # describes the sequence up to the chunk's end
@@ -90,19 +92,36 @@ class Chunk:
     def refusal(self, what: str) -> NotStreamable:
         return NotStreamable(self.whole, what)
 
+    def streamed(self) -> Streamed:
+        """By the op's own rule, if time bears on it."""
+        node = self.whole
+        axes, has_results = axes_with(node.shape, TIME), bool(node.op.result_types(node))
+        if node.op.reads_length(node):
+            raise self.refusal("uses the length of the whole sequence")
+        if len(axes) > 1:
+            raise self.refusal("has two time axes, and is not reduced over earlier steps alone")
+        if SO_FAR in self.flows:
+            if axes or has_results or any(flow not in (None, SO_FAR) for flow in self.flows):
+                raise self.refusal(f"uses the last step for earlier ones, so it {LOOKS_AHEAD}")
+            return Streamed(self.node, SO_FAR)
+        return node.op.stream(self) if axes or has_results or any(self.flows) else Streamed(self.node, None)
+
     def step_by_step(self, otherwise: str = MIXES_STEPS) -> Streamed:
         """For an op that leaves time alone, which its `source_axes` show."""
         if not any(self.flows):
             raise self.refusal("depends on the length of the whole sequence")
         sources = None if self.axis is None else self.whole.op.source_axes(self.whole, self.axis)
-        moving = [(flow, axis) for flow, axis in zip(self.flows, sources or (), strict=False) if flow]
-        if (
-            self.axis is None
-            or not moving
-            or any(f.axis != axis or f.inner != moving[0][0].inner for f, axis in moving)
-        ):
+        if self.axis is None or not sources:
             raise self.refusal(otherwise)
-        return Streamed(self.node, Flow(self.axis, moving[0][0].length, moving[0][0].inner))
+        return Streamed(self.node, replace(self.flow_along(sources, otherwise), axis=self.axis))
+
+    def flow_along(self, sources: Sequence[int | None], otherwise: str = MIXES_STEPS) -> Flow:
+        """The flow of the arguments, which must have time on these axes, and merged in one order."""
+        moving = [(flow, axis) for flow, axis in zip(self.flows, sources, strict=False) if flow]
+        inners = {flow.inner for flow, _ in moving} - {None}
+        if not moving or len(inners) > 1 or any(flow.axis != axis for flow, axis in moving):
+            raise self.refusal(otherwise)
+        return replace(moving[0][0], inner=next(iter(inners), None))
 
     def new_flow(self) -> Flow:
         """For an op that has time although its arguments do not."""
@@ -111,9 +130,10 @@ class Chunk:
         return Flow(self.axis, self.whole.shape[self.axis])
 
     def constant_flow(self) -> Flow:
-        """For a value that is the same at every step. If other axes were merged with time, they come before it."""
-        is_merged = self.axis is not None and quotient(self.whole.shape[self.axis], TIME) is not None
-        return Flow(self.axis or 0) if is_merged else self.new_flow()
+        """For a value that is the same at every step, where time may be merged with other axes."""
+        size = TIME if self.axis is None else self.whole.shape[self.axis]
+        length = size.coeff(TIME) not in (0, 1) and quotient(size, size.coeff(TIME))
+        return Flow(self.axis or 0, length, None) if length and covers_chunk(length) else self.new_flow()
 
     def last_along(self, axis: int) -> Flow:
         """For an op along time: the flow of its last argument. No other may flow, nor share that axis."""

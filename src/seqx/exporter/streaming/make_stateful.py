@@ -7,8 +7,8 @@ the first that a chunk could not compute on its own.
 from dataclasses import replace
 
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import TIME, axes_with
-from seqx.exporter.ir.flow import LOOKS_AHEAD, SO_FAR, Chunk, Flow, NotStreamable, Streamed
+from seqx.exporter.ir.dims import TIME
+from seqx.exporter.ir.flow import SO_FAR, Chunk, Flow, NotStreamable
 from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.streaming.expose_shifts import expose_shifts
@@ -26,27 +26,13 @@ def make_stateful(graph: Graph, max_length: int | None = None) -> Graph:
     for node in graph.nodes():
         with coming_from(node.origin):
             chunk = Chunk(node, [done[arg] for arg in node.args], [flows[arg] for arg in node.args], slots)
-            done[node], flows[node] = _streamed(chunk)
+            done[node], flows[node] = chunk.streamed()
     for output in graph.outputs:
         if (flow := flows[output]) and flow is not SO_FAR and output.shape[flow.axis] != TIME:
             raise NotStreamable(output, "gives an output that does not have one entry for each step")
     if max_length:
         slots.position()
     return separate_rows(replace(graph.mapped(done), states=tuple(slots.states)), slots.rowless, slots.batch_within)
-
-
-def _streamed(chunk: Chunk) -> Streamed:
-    node = chunk.whole
-    axes, has_results = axes_with(node.shape, TIME), bool(node.op.result_types(node))
-    if node.op.reads_length(node):
-        raise chunk.refusal("uses the length of the whole sequence")
-    if len(axes) > 1:
-        raise chunk.refusal("has two time axes, and is not reduced over earlier steps alone")
-    if SO_FAR in chunk.flows:
-        if axes or has_results or any(flow not in (None, SO_FAR) for flow in chunk.flows):
-            raise chunk.refusal(f"uses the last step for earlier ones, so it {LOOKS_AHEAD}")
-        return Streamed(chunk.node, SO_FAR)
-    return node.op.stream(chunk) if axes or has_results or any(chunk.flows) else Streamed(chunk.node, None)
 
 
 def _rows_by_last_step(node: Node) -> Node | None:

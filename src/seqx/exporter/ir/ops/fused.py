@@ -1,12 +1,13 @@
 """The ops of the seqx domain. Each rule is read off an op's `Signature`, so a new one needs no code here."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from seqx.exporter.ir import build, states
-from seqx.exporter.ir.dims import BATCH, TIME, Dim, Shape, product, tidy
+from seqx.exporter.ir.dims import BATCH, TIME, Dim, Shape, mentions, product, tidy
 from seqx.exporter.ir.flow import LOOKS_AHEAD, Chunk, Flow, Streamed
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.ops.base import Op, Sources, Type, Whole
@@ -74,6 +75,9 @@ class Fused(Whole):
         return self.sizes(node.args).get(self.signature.reach)
 
     def stream(self, chunk: Chunk) -> Streamed:
+        if (sources := self._side_by_side(chunk)) is not None:
+            flow = chunk.flow_along(sources)
+            return Streamed(chunk.node, replace(flow, axis=chunk.axis or 0))
         if self.signature.caches:
             return self._with_caches(chunk)
         if not self.signature.states:
@@ -81,6 +85,14 @@ class Fused(Whole):
         flows = [Flow(t.axes.index("time")) if "time" in t.axes else None for t in self.signature.inputs]
         chunk.require_one_step_each(self.sizes(chunk.whole.args)["time"], flows)
         return Streamed(states.Carry(self.signature.state, self.signature.states).continued(chunk), Flow(0))
+
+    def _side_by_side(self, chunk: Chunk) -> Sources:
+        """Where time is among the rows or channels of a scan or an attention along another axis: that axis of each."""
+        inputs, sizes = self.signature.inputs, self.sizes(chunk.whole.args)
+        for name in ("batch", "channels"):
+            if mentions(sizes.get(name), TIME) and all(name in tensor.axes for tensor in self.signature.outputs):
+                return [tensor.axes.index(name) if name in tensor.axes else None for tensor in inputs]
+        return None
 
     def _with_caches(self, chunk: Chunk) -> Streamed:
         given, caches = self.named(chunk.args), dict(self.signature.caches)

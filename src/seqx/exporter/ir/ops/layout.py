@@ -130,9 +130,9 @@ class Reshape(_ToShape):
 
     def stream(self, chunk: Chunk) -> Streamed:
         (source,), axis = chunk.flows, chunk.axis
-        if source is None or axis is None:
+        if source is None or axis is None or (source.inner is None and self.source_axes(chunk.whole, axis)):
             return chunk.step_by_step()
-        stride = product([source.inner, *chunk.whole.args[0].shape[source.axis + 1 :]])
+        stride = product([source.inner or 1, *chunk.whole.args[0].shape[source.axis + 1 :]])
         inner = quotient(stride, product(self.shape[axis + 1 :]))
         if inner is None or quotient(self.shape[axis], source.length * inner) is None:
             raise chunk.refusal("mixes time with other axes")
@@ -210,7 +210,11 @@ class Narrow(OnAxis, Alias):
             return Streamed(states.FirstStep().continued(chunk.slots, chunk.node), None)
         if self.step == 1 and is_static(length) and self.stop == source.length and covers_chunk(self.start + 1):
             return Streamed(chunk.node, SO_FAR)
-        if self.step != 1 or not is_static(self.start) or not covers_chunk(length):
+        if self.step != 1:
+            raise chunk.refusal("takes strides in time")
+        if self.is_fixed:
+            raise chunk.refusal("reads steps after the first, which a chunk may not hold yet")
+        if not is_static(self.start) or not covers_chunk(length):
             raise chunk.refusal("drops or picks steps, so its result depends on where the sequence ends")
         return Streamed(chunk.node, Flow(self.axis, length))
 
