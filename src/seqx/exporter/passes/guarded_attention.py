@@ -1,4 +1,4 @@
-"""Attention whose NaN weights are set to 0. `GeometricAttention` has no such guard, so a few nodes around it do that."""
+"""Attention whose NaN weights are set to 0. `GeometricAttention` has no such guard, so nodes around it do that."""
 
 import math
 from typing import Any
