@@ -122,6 +122,25 @@ MIXING = [
     F.conv1d(x.mT, w(4, 6, 1)).tanh(); F.silu(F.conv1d(F.pad(x.mT, (2, 0)), w(6, 1, 3), w(6), groups=6))
     F.conv2d(x[:, None], w(2, 1, 1, 3)); F.conv3d(x[:, None, None], w(2, 1, 1, 1, 3))
     F.conv_transpose1d(x.mT, w(6, 2, 3), stride=2); F.avg_pool1d(x / 1, 2, 1, 1); F.max_pool1d(x, 3, 2, 1)
+    F.conv_transpose2d(x[:, None], w(1, 2, 1, 3), w(2), (1, 2)); F.conv_transpose3d(x[:, None, None], w(1, 2, 1, 1, 1))
+    F.conv1d(x.mT, w(4, 6, 1)) + torch.convolution(x.mT, w(6, 4, 1), None, [1], [0], [1], True, [0], 1)
+    F.avg_pool2d(x, 3, 2, 1, True, False); F.avg_pool3d(x[:, None, None], (1, 2, 2), ceil_mode=True)
+    F.max_pool2d(x, 2); F.max_pool2d(x, 2, 1, 1, 2); F.max_pool3d(x[:, None], (1, 3, 2), 2, ceil_mode=True)
+    F.max_pool1d(x, 3, 1, 1, return_indices=True)[1]; F.max_pool2d(x, 2, 1, 1, return_indices=True)[1]
+    F.max_pool3d(x[:, None], (1, 2, 2), return_indices=True)[1]; F.adaptive_max_pool1d(x, 4, True)[1]
+    F.adaptive_max_pool2d(x, (3, 4)); F.adaptive_max_pool3d(x[:, None], (1, 2, 3), True)[1]
+    F.adaptive_avg_pool2d(x, (3, 4)); F.adaptive_avg_pool3d(x[:, None, None], (1, None, 3))
+    F.unfold(x[:, None], (2, 3), 1, 1, 2); F.fold(x.mT, (2, x.shape[1] + 2), (2, 3)); F.pad(x, (2, -1), 'circular')
+    aten.reflection_pad1d(x, [1, 2]); aten.reflection_pad2d(x, [1, 2, 1, 0]); aten.replication_pad1d(x, [1, 2])
+    aten.replication_pad2d(x, [1, 2, 1, 0]); aten.replication_pad3d(x[:, None], [1, 2, 1, 0, 1, 0])
+    aten.reflection_pad3d(x[:, None], [1, 2, 1, 0, 0, 0]); F.interpolate(x, 12); F.interpolate(x[:, None], (5, 4))
+    F.interpolate(x[:, None, None], scale_factor=2); F.interpolate(x, 4, mode='nearest-exact')
+    F.interpolate(x[:, None], 7, mode='nearest-exact'); F.interpolate(x[:, None, None], 3, mode='nearest-exact')
+    F.interpolate(x / 1, 4, mode='linear'); F.interpolate(x[:, None].tanh(), (16, 4), mode='bilinear')
+    F.interpolate(x[:, None].tanh().nan_to_num(), (16, 4), mode='bicubic')
+    F.interpolate(x[:, None, None].tanh().nan_to_num(), (2, 16, 4), mode='trilinear')
+    F.interpolate(x[:, None].tanh().nan_to_num(), (16, 4), mode='bilinear', antialias=True)
+    F.interpolate(x[:, None].tanh().nan_to_num(), (16, 4), mode='bicubic', antialias=True)
     F.adaptive_avg_pool1d(x, 1); torch.gru_cell(x[0], y[0].tanh(), w(18, 6), w(18, 6), w(18), w(18))
     torch.rnn_relu_cell(x[0], y[0], w(6, 6), w(6, 6)); torch.lstm_cell(x[0], [y[0], y[0]], w(24, 6), w(24, 6))[0]
     torch.rnn_tanh_cell(x[0], y[0], w(6, 6), w(6, 6))

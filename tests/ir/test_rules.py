@@ -100,6 +100,10 @@ def sample(kind, dice):
         ops.Matmul: lambda: build.matmul(x, given(*dice.choice([(), (first,)]), last, 2)),
         ops.LayerNorm: lambda: ops.LayerNorm(0.1)(x, given(last), given(last)),
         ops.Conv: lambda: ops.Conv((axis + 1,), ((2, axis),), (2,), 1)(x, given(2, second, 2), given(2)),
+        ops.ConvTranspose: lambda: ops.ConvTranspose((2,), ((1, axis),), (1,), 1)(x, given(second, 2, 2), given(2)),
+        ops.AveragePool: lambda: ops.AveragePool((axis + 1,), ((1, 0),), (1,), (2,))(x),
+        ops.MaxPool: lambda: ops.MaxPool((1, axis + 1), ((0, 0), (1, 0)), (1, 2), (1, 2))(given(2, *shape)),
+        ops.Resize: lambda: ops.Resize((2 * second, 2 * last)[axis % 2 :], dice.chance(), False)(x),
         ops.GeometricWeights: lambda: ops.GeometricWeights(axis, dice.chance())(given(2, *shape)),
         ops.Fused: lambda: ops.Fused.of(RMS_NORM, x=x, weight=given(last), epsilon=0.1),
     }

@@ -3,7 +3,27 @@
 A lowering gets nodes for tensors and formulas for sizes. The tracer casts its result to the type that PyTorch gives.
 """
 
-from seqx.exporter.capture.lowerings import arithmetic, layers, lookups, shapes
+from seqx.exporter.capture.lowerings import (
+    arithmetic,
+    convolutions,
+    interpolation,
+    layers,
+    lookups,
+    networks,
+    pooling,
+    shapes,
+)
 from seqx.exporter.capture.lowerings.registry import LOWERINGS, PROMOTING
 
-__all__ = ["LOWERINGS", "PROMOTING", "arithmetic", "layers", "lookups", "shapes"]
+__all__ = [
+    "LOWERINGS",
+    "PROMOTING",
+    "arithmetic",
+    "convolutions",
+    "interpolation",
+    "layers",
+    "lookups",
+    "networks",
+    "pooling",
+    "shapes",
+]

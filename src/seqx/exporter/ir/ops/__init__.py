@@ -45,7 +45,7 @@ from seqx.exporter.ir.ops.elementwise import (
 )
 from seqx.exporter.ir.ops.families import AsIs, Computing, OnAxis
 from seqx.exporter.ir.ops.fused import Fused, GeometricWeights
-from seqx.exporter.ir.ops.layers import Conv, LayerNorm, Matmul
+from seqx.exporter.ir.ops.layers import LayerNorm, Matmul
 from seqx.exporter.ir.ops.layout import Alias, Concat, Expand, Flip, Layout, Narrow, Reshape, View
 from seqx.exporter.ir.ops.leaves import Constant, Input, Iota, Scalar, Size, Supplied, Variable
 from seqx.exporter.ir.ops.lookups import Gather, GatherElements, Lookup, ScatterElements
@@ -67,6 +67,8 @@ from seqx.exporter.ir.ops.reductions import (
     Softmax,
     Sum,
 )
+from seqx.exporter.ir.ops.resizing import Resize
+from seqx.exporter.ir.ops.sliding import AveragePool, Conv, Convolution, ConvTranspose, MaxPool, Pool, Sliding
 from seqx.exporter.ir.ops.unary import (
     Abs,
     Acos,
