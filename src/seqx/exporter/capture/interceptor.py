@@ -11,6 +11,7 @@ from seqx.exporter.capture.location import user_site
 from seqx.exporter.capture.loops.indexing import StepIndexing
 from seqx.exporter.capture.loops.step_lists import Watched
 from seqx.exporter.capture.loops.steps import Step
+from seqx.exporter.capture.sized_pooling import is_sized_pooling, sized_pooling
 from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import READS_A_VALUE
@@ -29,6 +30,8 @@ class Interceptor(StepIndexing, TorchFunctionMode):
             self.tracer.loop.measured.add(args[0].cell.node)
         if name in ("numpy", "tolist", "array", "format"):
             return self._value_of(func, name, *args, **kwargs)
+        if is_sized_pooling(name, args, kwargs):
+            return sized_pooling(self.tracer, name, args, kwargs)
         handler = getattr(self, f"on_{name}", None)
         result = handler(*args, **kwargs) if handler else NotImplemented
         if result is not NotImplemented:

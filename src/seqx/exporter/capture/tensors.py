@@ -10,6 +10,7 @@ import torch
 from seqx.calling.namespaces import is_model_code
 from seqx.errors import ExportError
 from seqx.exporter.ir import build, ops
+from seqx.exporter.ir.dims import product
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.rewrite import rebuild
 
@@ -83,6 +84,14 @@ def write_through(base: Node, recipe: Recipe, value: Node) -> Node:
     written: Node | None = value if part is hole else None
     for (alias, node), source in zip(chain, reversed(sources), strict=False):
         written = written and alias.written_back(node, source, written)
-    if written is None:
-        raise Refusal("writes into an expanded view, or into every n-th step. Use torch.stack or torch.where")
-    return written
+    return written or _scattered(base, recipe, value)
+
+
+def _scattered(base: Node, recipe: Recipe, value: Node) -> Node:
+    """Any view at all, taken of the places of the base's elements, says where the values go."""
+
+    def flat(x: Node) -> Node:
+        return build.reshape(x, (product(x.shape),))
+
+    places = recipe(build.reshape(build.iota(product(base.shape)), base.shape))
+    return build.reshape(ops.ScatterElements(0)(flat(base), flat(places), flat(value)), base.shape)

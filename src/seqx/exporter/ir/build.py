@@ -30,7 +30,7 @@ def input_name(node: Node) -> str | None:
 
 
 def constant(tensor: torch.Tensor) -> Node:
-    if tensor.numel() == 1:
+    if tensor.numel() == 1 and not tensor.is_complex():
         return full(tensor.item(), tuple(tensor.shape), tensor.dtype)
     stored = ops.Constant.holding(tensor)()
     return cast(stored, torch.float32) if tensor.dtype is torch.bfloat16 else stored
