@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from seqx.calling.namespaces import is_model_code
 from seqx.errors import ExportError
 from seqx.exporter.capture.location import user_line
+from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir.dims import BATCH, TIME, Dim, bind, is_static, tidy
 from seqx.runtime.size_limits import SizeLimits
 
@@ -78,6 +79,7 @@ class Sizes:
         self.hints, self._digits = {BATCH: batch, TIME: time}, digits
         self.differ_at_one: set[sympy.Symbol] = set()  # the sizes that the model treats differently when they are 1
         self.cuts: set[Any] = set()  # the conditions that come from slices
+        self.counts: dict[sympy.Symbol, int] = {}  # the sizes that depend on values, as they are in the example
         self.written_at = ""  # a line that makes text of a size
         self.env = ShapeEnv(duck_shape=False)
         self._theirs = {
@@ -93,19 +95,32 @@ class Sizes:
         return tidy(value.node._expr.xreplace(self._ours)) if isinstance(value, SYMBOLIC) else value
 
     def hint(self, size: Dim) -> int:
-        return bind(size, self.hints)
+        return bind(size, self.hints | self.counts)
+
+    def new_count(self, hint: int) -> sympy.Symbol:
+        """Torch is not told the hint, so the model cannot branch on it."""
+        symbol = sympy.Symbol(f"count{len(self.counts)}", nonnegative=True, integer=True)
+        torch._check((theirs := self.env.create_unbacked_symint()) >= 0)
+        self.counts[symbol], self._theirs[symbol], self._ours[theirs.node._expr] = hint, theirs.node._expr, symbol
+        return symbol
+
+    def depends_on_values(self, *sizes: Any) -> bool:
+        return any(not is_static(size) and size.free_symbols & self.counts.keys() for size in sizes)
 
     def symint(self, size: Dim) -> Any:
         if is_static(size):
             return size
         if size not in self._symints:
-            self._symints[size] = self.env.create_symintnode(size.xreplace(self._theirs), hint=self.hint(size))  # type: ignore[assignment]
+            hint = None if self.depends_on_values(size) else self.hint(size)
+            self._symints[size] = self.env.create_symintnode(size.xreplace(self._theirs), hint=hint)  # type: ignore[assignment]
         return self._symints[size]
 
     def holds(self, condition: Any) -> bool:
         """Whether it holds for the example. The file is then limited to the sizes with the same answer."""
         if condition in (True, False):
             return bool(condition)
+        if self.depends_on_values(condition):
+            raise Refusal(f"relies on {condition}, in which a size depends on values")
         answer = bool(condition.subs(self.hints))
         self.require(condition if answer else ~condition, user_line())
         return answer
@@ -227,6 +242,16 @@ current_sizes: ContextVar[Sizes] = ContextVar("sizes")
 
 def holds(condition: Any) -> bool:
     return current_sizes.get().holds(condition)
+
+
+def depends_on_values(*sizes: Any) -> bool:
+    return current_sizes.get().depends_on_values(*sizes)
+
+
+def needs(condition: Any) -> None:
+    """For a condition without which both PyTorch and the file fail. So one that depends on values needs no limit."""
+    if not depends_on_values(condition):
+        holds(condition)
 
 
 def fits(count: Dim, size: Dim) -> bool:

@@ -95,6 +95,10 @@ class _Script:
     def _compute(self, node: Node) -> str:
         return node.op.source(node, self, [self._names[arg] for arg in node.args])
 
+    def define_size(self, symbol: object, number: str) -> str:
+        self._lines.append(f"{symbol} = int({number})")
+        return number
+
     def loop(self, scan: ops.Scan, args: Sequence[str]) -> str:
         body, split = scan.body, len(scan.body.carries)
         carries = [self._fresh(arg) for arg in args[:split]]
