@@ -8,11 +8,13 @@ from torch.utils._pytree import tree_leaves
 
 from seqx.exporter.capture.tracer import Tracer
 
-_NAME = re.compile(r"(?P<kind>(adaptive_)?(max|avg)_pool[123]d)(?P<indices>_with_indices)?")
+_NAME = re.compile(r"(adaptive_)?(max|avg)_pool[123]d(_with_indices)?")
 
 
 def is_sized_pooling(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """An adaptive size of None stands for the input's."""
+    if name == "interpolate":
+        return kwargs.get("mode") == "area" and args[0].dim() == 3
     if not _NAME.fullmatch(name):
         return False
     stand_ins = (torch.SymInt, type(None)) if name.startswith("adaptive") else torch.SymInt
@@ -21,6 +23,9 @@ def is_sized_pooling(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def sized_pooling(tracer: Tracer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Hands the call to the tracer directly. The function's arguments have the operation's names and order."""
+    if name == "interpolate":
+        (x,), size, scale = args, *(tree_leaves(kwargs.get(key))[0] for key in ("size", "scale_factor"))
+        return sized_pooling(tracer, "adaptive_avg_pool1d", (x, size or torch.sym_int(x.shape[2] * scale)), {})
     kind = name.removesuffix("_with_indices")
     op, rank = getattr(torch.ops.aten, kind if kind.startswith("adaptive") else name).default, int(kind[-2])
     x, values = args[0] if args else kwargs["input"], []

@@ -6,7 +6,8 @@ A shift becomes a slice of the lengthened sequence. Anything else becomes a choi
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import TIME, is_static, tidy
 from seqx.exporter.ir.node import Node
-from seqx.exporter.ir.rewrite import Graph, cut_along
+from seqx.exporter.ir.rewrite import Graph, cut_along, rebuild
+from seqx.exporter.ir.windows import Window
 
 
 def expose_shifts(graph: Graph) -> Graph:
@@ -51,14 +52,27 @@ def _lengthened(x: Node, axis: int, missing: int, done: dict[Node, Node | None])
     if x not in done:
         done[x] = None
         if (cut := x.as_(ops.Narrow)) and (cut.axis, cut.step) == (axis, 1) and is_static(cut.start):
-            lacking = max(missing - cut.start, 0)
-            start = cut.start + lacking - missing
-            done[x] = build.narrow(build.pad(x.args[0], axis, lacking, 0), axis, start, start + TIME)
+            source, start = x.args[0], cut.start
+            short = tidy(TIME - source.shape[axis])
+            if is_static(short) and short > 0 and (whole := _lengthened(source, axis, short, {})):
+                source, start = whole, start + short
+            lacking = max(missing - start, 0)
+            start += lacking - missing
+            done[x] = build.narrow(build.pad(source, axis, lacking, 0), axis, start, start + TIME)
+        elif (op := x.as_(ops.Sliding)) and (window := op.window(x, axis)) and _only_shortens(window):
+            source, *weights = x.args
+            lacking = max(missing - window.reach, 0)
+            if whole := _lengthened(source, axis, lacking, done) if lacking else source:
+                done[x] = rebuild(x, [build.pad(whole, axis, missing - lacking, 0), *weights])
         elif x.args and (sources := x.op.source_axes(x, axis)):
             args = [a if s is None else _lengthened(a, s, missing, done) for a, s in zip(x.args, sources, strict=True)]
             if None not in args:
                 done[x] = cut_along(x, axis, _harmless(x, list(filter(None, args)), sources, missing), TIME)
     return done[x]
+
+
+def _only_shortens(window: Window) -> bool:
+    return is_static(window.width) and not window.is_idle and window._replace(width=1).is_idle
 
 
 def _harmless(node: Node, args: list[Node], sources: list[int | None], missing: int) -> list[Node]:

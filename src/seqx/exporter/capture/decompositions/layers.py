@@ -1,6 +1,5 @@
-"""Windows, pooling, padding and recurrent cells."""
+"""Padding and recurrent cells."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,64 +9,46 @@ from torch.nn import functional as F
 from seqx.exporter.capture.decompositions.registry import decomposes
 
 
-@decomposes("unfold")
-def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    starts = x.shape[dim] - size + 1
-    return torch.stack([torch.ops.aten.slice(x, dim, shift, shift + starts, step) for shift in range(size)], -1)
-
-
-@decomposes("avg_pool1d")
-def _avg_pool(
-    x: Tensor, size: Any, stride: Any = (), padding: Any = (0,), ceil: bool = False, pads_count: bool = True
-) -> Any:
-    if ceil or (padding[0] and not pads_count):
-        return NotImplemented
-    return F.pad(x, padding * 2).unfold(-1, size[0], (stride or size)[0]).mean(-1)
-
-
-@decomposes("max_pool1d")
-def _max_pool(
-    x: Tensor, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil: bool = False
-) -> Any:
-    if ceil or dilation[0] != 1:
-        return NotImplemented
-    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    return torch.constant_pad_nd(x, padding * 2, lowest).unfold(-1, size[0], (stride or size)[0]).amax(-1)
-
-
-@decomposes("conv_transpose1d")
-def _conv_transpose(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = (1,),
-    padding: Any = (0,),
-    extra: Any = (0,),
-    groups: int = 1,
-    dilation: Any = (1,),
-) -> Tensor:
-    """A plain convolution, by the mirrored weights, of the input with zeros put between its steps."""
-    edge = dilation[0] * (weight.shape[-1] - 1) - padding[0]
-    spaced = F.pad(F.pad(x[..., None], (0, stride[0] - 1)).flatten(-2), (edge, edge + extra[0] - stride[0] + 1))
-    mirrored = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(-1)
-    return F.conv1d(spaced, mirrored, bias, dilation=dilation, groups=groups)
-
-
-decomposes("adaptive_avg_pool1d")(lambda x, size: x.mean(-1, keepdim=True) if size[0] == 1 else NotImplemented)
-
-
 @decomposes("pad")
-def _pad(x: Tensor, pads: list[Any], mode: str = "constant", value: Any = None) -> Any:
+def _pad(x: Tensor, pads: list[Any], mode: str = "constant", value: Any = None) -> Tensor:
     if mode == "constant":
         return torch.constant_pad_nd(x, pads, 0 if value is None else value)
-    if mode not in ("replicate", "reflect") or len(pads) != 2:
-        return NotImplemented
-    before, after = (side if side > 0 else 0 for side in pads)
+    for place in range(len(pads) // 2):
+        x = _extended(x, -1 - place, pads[2 * place : 2 * place + 2], mode)
+    return x
+
+
+def _extended(x: Tensor, axis: int, sides: list[Any], mode: str) -> Tensor:
+    """A negative side crops: before a circular padding wraps around, and after the others have read their ends."""
+    before, after = (side if side > 0 else 0 for side in sides)
+    crops = [0, 0] * (-1 - axis) + [sides[0] - before, sides[1] - after]
+
+    def part(start: Any, stop: Any) -> Tensor:
+        return torch.ops.aten.slice(x, axis, start, stop)
+
+    def repeated(end: Tensor, count: Any) -> Tensor:
+        return end.expand(*x.shape[:axis], count, *x.shape[axis:][1:])
+
+    if mode == "circular":
+        x = torch.constant_pad_nd(x, crops)
+        return torch.cat([part(-before, None if before else 0), x, part(0, after)], axis)
     if mode == "reflect":
-        sides = x[..., 1 : before + 1].flip(-1), x[..., -after - 1 : -1].flip(-1)
+        head, tail = part(1, before + 1).flip(axis), part(-after - 1, -1).flip(axis)
     else:
-        sides = x[..., :1].expand(*x.shape[:-1], before), x[..., -1:].expand(*x.shape[:-1], after)
-    return torch.constant_pad_nd(torch.cat([sides[0], x, sides[1]], -1), [pads[0] - before, pads[1] - after])
+        head, tail = repeated(part(0, 1), before), repeated(part(-1, None), after)
+    return torch.constant_pad_nd(torch.cat([head, x, tail], axis), crops)
+
+
+decomposes("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda x, pads: _pad(x, pads, "reflect"))
+decomposes("replication_pad1d replication_pad2d replication_pad3d")(lambda x, pads: _pad(x, pads, "replicate"))
+
+
+@decomposes("pad_sequence")
+def _pad_sequence(rows: list[Tensor], batch_first: bool = False, value: float = 0, side: str = "right") -> Tensor:
+    longest = max(row.shape[0] for row in rows)
+    sides = [(longest - row.shape[0], 0)[:: 1 if side == "left" else -1] for row in rows]
+    padded = [F.pad(row, (0, 0) * (row.dim() - 1) + pads, value=value) for row, pads in zip(rows, sides, strict=True)]
+    return torch.stack(padded, 0 if batch_first else 1)
 
 
 @decomposes("gru_cell")

@@ -1,7 +1,6 @@
-"""Reductions, products, look-ups, convolutions and recurrent networks."""
+"""Reductions, products and normalisation."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,8 @@ import torch
 from seqx.exporter.capture.lowerings.einsum import einsum
 from seqx.exporter.capture.lowerings.registry import LOWERINGS, lowers
 from seqx.exporter.capture.lowerings.shapes import axis_list, flatten
-from seqx.exporter.capture.sizes import holds
-from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.node import Node
-
-_BEYOND_ANY_TABLE = 2**47
 
 
 def _reduction(op: type[ops.Reduction], x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
@@ -90,40 +85,6 @@ def _linear(x: Node, weight: Node, bias: Node | None = None) -> Node:
 lowers("einsum", 1)(lambda equation, operands, path=None: einsum(equation, operands))
 
 
-def _look_up(table: Node, ids: Node, axis: int) -> Node:
-    """Looking up the positions limits the length to the table's size."""
-    source, shift = ids, 0
-    while source.is_(ops.View, ops.Expand, ops.Cast) or (source.is_(ops.Add) and build.fill_value(source.args[1])):
-        shift += build.fill_value(source.args[1]) if source.is_(ops.Add) else 0
-        source = source.args[0]
-    if source.is_(ops.Iota):
-        holds(source.shape[0] + shift <= table.shape[axis])
-    return build.gather(table, ids, axis)
-
-
-lowers("embedding")(lambda table, ids, *args, **options: _look_up(table, ids, 0))
-lowers("index_select")(lambda x, dim, ids: _look_up(x, build.to_rank(ids, 1), dim % x.rank))
-lowers("gather")(lambda x, dim, ids, **options: build.gather_elements(x, ids, dim % x.rank))
-
-
-@lowers("index")
-def _index(x: Node, keys: Sequence[Node | None]) -> Node:
-    used = [(axis, key) for axis, key in enumerate(keys) if key is not None]
-    first, last = used[0][0], used[-1][0]
-    if any(key.dtype in (torch.bool, torch.uint8) for _, key in used):
-        raise Refusal("selects by a mask, so a size depends on values. Use torch.where, or multiply by the mask")
-    if last - first >= len(used):
-        raise Refusal("indexes axes that are not neighbours with tensors. Use torch.gather")
-    flat = build.cast(used[0][1], torch.int64)
-    for axis, key in used[1:]:
-        place, size = build.cast(key, torch.int64), x.shape[axis]
-        flat = ops.Add.of(ops.Mul.of(flat, size), ops.Remainder.of(place, size))
-        # An index outside its own axis must not land inside the merged one.
-        fits = ops.LogicalAnd.of(ops.Le.of(-size, place), ops.Lt.of(place, size))
-        flat = ops.Where.of(fits, flat, _BEYOND_ANY_TABLE)
-    return _look_up(flatten(x, first, last), flat, first)
-
-
 @lowers("layer_norm")
 def _layer_norm(x: Node, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Node:
     flat = flatten(x, -len(shape))
@@ -132,56 +93,3 @@ def _layer_norm(x: Node, shape: Any, weight: Any = None, bias: Any = None, eps: 
         for part, default in ((weight, 1), (bias, 0))
     )
     return build.reshape(ops.LayerNorm(eps)(flat, scale, shift), x.shape)
-
-
-@lowers("conv1d conv2d conv3d")
-def _conv(
-    x: Node,
-    weight: Node,
-    bias: Any = None,
-    stride: Any = (1,),
-    padding: Any = (0,),
-    dilation: Any = (1,),
-    groups: int = 1,
-) -> Node:
-    def for_each_axis(values: Any) -> tuple[int, ...]:
-        return tuple(values) * (weight.rank - 2) if len(values) == 1 else tuple(values)
-
-    dilations = for_each_axis(dilation)
-    if isinstance(padding, str):
-        reaches = [
-            (size - 1) * gap * (padding == "same") for size, gap in zip(weight.shape[2:], dilations, strict=True)
-        ]
-        pads = tuple((reach // 2, reach - reach // 2) for reach in reaches)
-    else:
-        pads = tuple((side, side) for side in for_each_axis(padding))
-    bias = bias or build.full(0, weight.shape[:1], x.dtype)
-    result = ops.Conv(for_each_axis(stride), pads, dilations, groups)(build.to_rank(x, weight.rank), weight, bias)
-    holds(result.shape[2] >= 1)
-    return result if x.rank == weight.rank else build.squeeze(result, 0)
-
-
-def _recurrent_network(
-    op: ops.Network, x: Node, states: Any, weights: list[Node], has_bias: bool, *options: Any
-) -> list[Node]:
-    layers, _, _, two_way, batch_first = options
-    states, directions = list(states) if isinstance(op, ops.Lstm) else [states], 1 + two_way
-    if len(weights) != layers * directions * (2 + 2 * has_bias):
-        raise Refusal("uses an LSTM with `proj_size`, which ONNX lacks. Write it as a loop over nn.LSTMCell")
-    x, finals = build.move_axis(x, int(batch_first), 0), []
-    for layer in range(layers):
-        outputs = []
-        for backward in range(directions):
-            own, weights = weights[: 2 + 2 * has_bias], weights[2 + 2 * has_bias :]
-            own += [build.full(0, own[0].shape[:1], x.dtype)] * (4 - len(own))
-            initial = [build.select(state, 0, layer * directions + backward) for state in states]
-            source = ops.Flip(0)(x) if backward else x
-            output, *final = build.results(op(source, *own, *initial))
-            outputs.append(ops.Flip(0)(output) if backward else output)
-            finals.append(final)
-        x = build.concat(outputs, 2)
-    return [build.move_axis(x, 0, int(batch_first)), *map(LOWERINGS["stack"], zip(*finals, strict=True))]
-
-
-for _op in ops.members(ops.Network):
-    lowers(_op.name)(partial(_recurrent_network, _op()))

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from seqx.exporter.ir import build, states
-from seqx.exporter.ir.dims import TIME, Dim, Shape, axes_with, common_shape, is_static
-from seqx.exporter.ir.flow import SO_FAR, Chunk, Flow, Streamed
+from seqx.exporter.ir.dims import TIME, Dim, Shape, axes_with, common_shape, mentions
+from seqx.exporter.ir.flow import SO_FAR, Chunk, Flow, NotStreamable, Streamed
 from seqx.exporter.ir.node import Node, walk
 from seqx.exporter.ir.ops.base import Op, Sources, Type, Whole
 from seqx.exporter.ir.targets import OnnxTarget, ScriptTarget
@@ -33,6 +33,13 @@ class Group(Several):
         return [(arg.shape, arg.dtype) for arg in node.args]
 
 
+@dataclass(frozen=True)
+class _ResultFlows(Flow):
+    """Of an op whose results do not all lie alike in time."""
+
+    each: tuple[Flow | None, ...] = ()
+
+
 class Result(Op):
     index: int
 
@@ -54,7 +61,10 @@ class Result(Op):
         return build.move_axis(self(*args), 1, 0) if is_output else self(*args)
 
     def stream(self, chunk: Chunk) -> Streamed:
-        return Streamed(chunk.node, SO_FAR if chunk.axis is None else Flow(chunk.axis))
+        (flow,) = chunk.flows
+        if isinstance(flow, _ResultFlows):
+            return Streamed(chunk.node, flow.each[self.index])
+        return Streamed(chunk.node, SO_FAR if chunk.axis is None else replace(flow or Flow(0), axis=chunk.axis))
 
     def onnx(self, node: Node, out: OnnxTarget) -> Any:
         return out.values(node.args)[0][self.index]
@@ -118,13 +128,33 @@ class Scan(Several):
         return finals + [((self.count, *output.shape), output.dtype) for output in self.body.outputs]
 
     def stream(self, chunk: Chunk) -> Streamed:
-        if is_static(self.count) and not any(chunk.flows):
-            return Streamed(chunk.node, None)
+        if not mentions(self.count, TIME):
+            return Streamed(chunk.node, self._flows_across(chunk))
         sees_all = any(axes_with(node.shape, TIME) or node.op.reads_length(node) for node in walk(self.inner))
         expected = [Flow(0) if parameter in self.body.items else None for parameter in self.body.parameters]
         chunk.require_one_step_each(None if sees_all else self.count, expected)
         carry = states.Carry("carry", {place: place for place in range(len(self.body.carries))})
         return Streamed(carry.continued(chunk), Flow(0))
+
+    def _flows_across(self, chunk: Chunk) -> Flow | None:
+        """For a loop along another axis, whose body then streams as a graph does."""
+        carries, sequences, fixed = map(list, self.parts(chunk.flows))
+        items = [flow and replace(flow, axis=flow.axis - 1) for flow in sequences]
+        while True:
+            flows = dict(zip(self.body.parameters, (*carries, *items, *fixed), strict=True))
+            for node in walk(self.inner, stop=flows.__contains__):
+                if node not in flows:
+                    inner = Chunk(node, list(node.args), [flows[arg] for arg in node.args], _NoSlots(node))
+                    flows[node] = inner.streamed().flow
+            if SO_FAR in (flows[result] for result in self.inner):
+                raise chunk.refusal("reads the last step inside a loop along another axis")
+            ends = zip(carries, (flows[following] for following in self.body.nexts), strict=True)
+            if carries == (joined := [_either(chunk, start, end) for start, end in ends]):
+                break
+            carries = joined
+        outputs = (flows[output] for output in self.body.outputs)
+        each = (*carries, *(flow and replace(flow, axis=flow.axis + 1) for flow in outputs))
+        return _ResultFlows(0, each=each) if any(each) else None
 
     def magnifies(self, node: Node) -> Sequence[Node]:
         """Any value in a loop may come round to a magnifier in it."""
@@ -142,6 +172,23 @@ class Scan(Several):
         if self.body.adds_logarithms:
             return f"torch_forms.running_log_sum_exp({', '.join(args)})"
         return out.loop(self, args)
+
+
+def _either(chunk: Chunk, first: Flow | None, second: Flow | None) -> Flow | None:
+    """The flow of a carry that has one before a step, and the other after it."""
+    if first is None or second is None:
+        return first or second
+    return replace(chunk, flows=[first, second]).flow_along([first.axis] * 2, "mixes time with other axes")
+
+
+@dataclass(frozen=True)
+class _NoSlots:
+    node: Node
+
+    def carry(self, *args: Any, **options: Any) -> NoReturn:
+        raise NotStreamable(self.node, "needs a state inside a loop along another axis, where seqx cannot keep one")
+
+    cache = position = carry
 
 
 class Recurrence(Several):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from seqx.exporter.ir import build, states
-from seqx.exporter.ir.dims import TIME, product
+from seqx.exporter.ir.dims import TIME, mentions, product
 from seqx.exporter.ir.flow import Chunk, Flow, Streamed
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.ops.base import Type
@@ -44,6 +44,8 @@ class Network(Several):
 
     def stream(self, chunk: Chunk) -> Streamed:
         args = chunk.whole.args
+        if any(chunk.flows) and not mentions(args[0].shape[0], TIME):  # time is among its rows
+            return Streamed(chunk.node, chunk.flow_along([1, *[None] * (_FIRST_STATE - 1), 0, 0]))
         chunk.require_one_step_each(args[0].shape[0], [Flow(0) if arg.shape[0] == TIME else None for arg in args])
         carry = states.Carry(self.name, {place: place - _FIRST_STATE + 1 for place in range(_FIRST_STATE, len(args))})
         return Streamed(carry.continued(chunk), Flow(0))
