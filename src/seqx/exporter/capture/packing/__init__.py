@@ -1,0 +1,1 @@
+"""Packed sequences. Their size depends on values, so capture keeps the padded tensor and its lengths instead."""
