@@ -1,22 +1,32 @@
 import importlib
+import json
+import math
 import sys
 
 import pytest
 import torch
+from exporting import export_and_compare, noise
 from torch.nn import functional as F
 from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
-from seqx import ExportError
+from seqx import ExportError, InputError
 from seqx.models import MambaLM, stand_ins
 
 with stand_ins.installed():
     import mamba_ssm.ops.triton.layer_norm
     from causal_conv1d import causal_conv1d_fn, causal_conv1d_update
-    from mamba_ssm import Mamba, Mamba2, MambaLMHeadModel, mamba_inner_fn
+    from causal_conv1d.causal_conv1d_interface import causal_conv1d_ref
+    from mamba_ssm import Mamba, Mamba2, Mamba3, MambaLMHeadModel, mamba_inner_fn
     from mamba_ssm.models.config_mamba import MambaConfig
+    from mamba_ssm.models.mixer_seq_simple import MixerModel
     from mamba_ssm.modules.block import Block
+    from mamba_ssm.modules.mamba2_simple import Mamba2Simple
     from mamba_ssm.modules.mlp import GatedMLP
+    from mamba_ssm.modules.ssd_minimal import segsum, ssd_minimal_discrete
     from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
+    from mamba_ssm.ops.tilelang.mamba3.mamba3_mimo import mamba3_mimo
+    from mamba_ssm.ops.triton.layernorm_gated import LayerNorm
+    from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
     from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined
 
 
@@ -51,7 +61,56 @@ def test_chunk_scan_equals_the_chunked_algorithm_of_transformers(groups, options
     arguments = (torch.randn(2, 11, 4, 3), torch.randn(2, 11, 4), -torch.rand(4), B, C, 4)
     more = {"D": torch.randn(4), "dt_bias": torch.randn(4), "initial_states": torch.randn(2, 4, 3, 5)}
     more |= {"return_final_states": True, **options}
-    torch.testing.assert_close(mamba_chunk_scan_combined(*arguments, **more), mamba2_chunk_scan(*arguments, **more))
+    got = mamba_chunk_scan_combined(*arguments, **more, state_dtype=torch.float32)
+    torch.testing.assert_close(got, mamba2_chunk_scan(*arguments, **more))
+
+
+def test_the_minimal_scan_is_masked_attention():
+    X, A, (B, C), first = noise(2, 8, 4, 3), -torch.rand(2, 8, 4), noise(2, 2, 8, 4, 5), noise(2, 1, 4, 3, 5)
+    want = torch.einsum("bthn,bshn,bhts,bshp->bthp", C, B, segsum(A.mT).exp(), X)
+    want += torch.einsum("bthn,bhpn,bth->bthp", C, first[:, 0], A.cumsum(1).exp())
+    head, state = ssd_minimal_discrete(X[:, :4], A[:, :4], B[:, :4], C[:, :4], 4, first)
+    rest, _ = ssd_minimal_discrete(X[:, 4:], A[:, 4:], B[:, 4:], C[:, 4:], 4, state[:, None])
+    torch.testing.assert_close(torch.cat([head, rest], 1), want)
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_mamba3_is_attention_with_complex_keys(rank):
+    (Q, K), (V, Z), speeds = noise(2, 2, 9, rank, 1, 8), noise(2, 2, 9, 2, 3), noise(2, 9, 2, 2)
+    (rate, dt, trap), (Q_bias, K_bias), D = torch.rand(3, 2, 2, 9), noise(2, 2, rank, 8), noise(2)
+    up, gate, down = noise(3, 2, rank, 3) if rank > 1 else torch.ones(3, 2, 1, 3)
+    turns = F.pad((math.pi * speeds.tanh() * dt.mT[..., None]).cumsum(1), (0, 2))[:, :, None]
+
+    def turned(x):
+        pair = x.chunk(2, -1) if rank > 1 else (x[..., ::2], x[..., 1::2])
+        return torch.complex(*pair) * torch.exp(1j * turns)
+
+    q, k = turned(Q + Q_bias.transpose(0, 1)), turned(K + K_bias.transpose(0, 1))
+    from_next = F.pad((dt * (-trap).sigmoid())[..., 1:], (0, 1))[:, :, None] * torch.ones(9, 9).tril(-1)
+    weights = segsum(-rate * dt).exp() * ((dt * trap.sigmoid())[:, :, None] + from_next)
+    scores, values = torch.einsum("btrhn,bsuhn->bhtsru", q, k.conj()).real, V[:, :, :, None] * up
+    y = torch.einsum("bhtsru,bhts,bshup->bthrp", scores, weights, values) + D[:, None, None] * values
+    want, steps = (y * F.silu(Z[:, :, :, None] * gate) * down).sum(3), (V, -rate * dt, dt, trap)
+    if rank > 1:
+        got = mamba3_mimo(Q, K, *steps, Q_bias, K_bias, up, gate, down, speeds, D, Z, 16, 4, V.dtype)
+    else:
+        got = mamba3_siso_combined(Q[:, :, 0], K[:, :, 0], *steps, Q_bias[:, 0], K_bias[:, 0], speeds, D, Z)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"is_mimo": True, "is_outproj_norm": True, "ngroups": 2}])
+def test_mamba3_streams(options, tmp_path):
+    export_and_compare(Mamba3(8, d_state=8, headdim=4, **options), noise(2, 60, 8), tmp_path / "m.onnx")
+
+
+def test_the_simple_mamba2_starts_from_its_learned_state(tmp_path):
+    simple, x = Mamba2Simple(8, 5, headdim=4, ngroups=2, learnable_init_states=True), noise(2, 30, 8)
+    full = Mamba2(8, 5, headdim=4, ngroups=2)
+    full.load_state_dict(simple.state_dict(), strict=False)
+    torch.testing.assert_close(simple(x), full(x))
+    torch.nn.init.normal_(simple.init_states)
+    assert not torch.allclose(simple(x), full(x), atol=1e-2)
+    assert "model: MultiHeadScan" in export_and_compare(simple, x, tmp_path / "m.onnx").fused
 
 
 def test_convolution_is_causal_and_carries_its_state():
@@ -62,6 +121,7 @@ def test_convolution_is_causal_and_carries_its_state():
     head, state = causal_conv1d_fn(x[..., :2], weight, bias, return_final_states=True, activation="silu")
     rest = causal_conv1d_fn(x[..., 2:], weight, bias, initial_states=state, activation="silu")
     torch.testing.assert_close(torch.cat([head, rest], 2), want)
+    torch.testing.assert_close(causal_conv1d_ref(x[..., 2:], weight, bias, state, False, None, "silu"), rest)
 
 
 def test_whole_mixer_functions_equal_the_modules():
@@ -87,6 +147,30 @@ def test_fused_norms_add_the_residual_first():
     torch.testing.assert_close(norms.rms_norm_fn(x, weight, None, residual, eps=0.1, prenorm=True), (want, total))
     want = (total - total.mean(-1, keepdim=True)) / (total.var(-1, correction=0, keepdim=True) + 0.1).sqrt()
     torch.testing.assert_close(norms.layer_norm_fn(x, weight, bias, residual, eps=0.1), want * weight + bias)
+
+
+def test_the_gated_layer_norm_works_in_groups():
+    norm, (x, z) = LayerNorm(6, group_size=3, norm_before_gate=False), noise(2, 5, 6)
+    weight, bias = (torch.nn.init.normal_(value) for value in (norm.weight, norm.bias))
+    torch.testing.assert_close(norm(x, z), F.group_norm(x * F.silu(z), 2, weight, bias))
+
+
+@pytest.mark.parametrize("sizes", [(8, 2, 0, 13, {"d_state": 3}), (8, 2, 13, {"d_state": 3})], ids=["2.x", "1.x"])
+def test_the_backbone_takes_its_arguments_by_position(sizes):
+    model = MixerModel(*sizes, fused_add_norm=True)
+    assert (model.embedding.num_embeddings, model.fused_add_norm) == (13, True)
+    assert [(block.layer_idx, block.mixer.d_state, block.mlp) for block in model.layers] == [(0, 3, None), (1, 3, None)]
+
+
+def test_a_saved_language_model_loads(tmp_path):
+    config, tokens = {"d_model": 8, "n_layer": 1, "vocab_size": 13}, torch.randint(13, (2, 7))
+    model = MambaLMHeadModel(MambaConfig(**config))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"pytorch_model\.bin does not exist"):
+        MambaLMHeadModel.from_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    loaded = MambaLMHeadModel.from_pretrained(str(tmp_path), device="cuda", dtype=torch.float16)
+    torch.testing.assert_close(loaded(tokens), model(tokens))
 
 
 def test_block_with_an_mlp_is_two_residual_branches():
@@ -128,7 +212,7 @@ def test_probing_libraries_do_not_see_the_stand_ins():
         with pytest.raises(ModuleNotFoundError):
             exec("import mamba_ssm", {"__name__": "transformers.models.mamba"})
         with pytest.raises(ModuleNotFoundError, match="no stand-in"):
-            exec("import mamba_ssm.modules.mamba3", {})
+            exec("import mamba_ssm.modules.mamba9", {})
     with pytest.raises(ModuleNotFoundError):
         exec("import mamba_ssm", {})
 

@@ -1,4 +1,4 @@
-"""Plain PyTorch versions of `mamba_ssm` and `causal_conv1d`, whose own kernels run only on CUDA.
+"""Plain PyTorch versions of `mamba_ssm`, `causal_conv1d` and `fla`, whose own kernels run only on a GPU.
 
 with stand_ins.installed():
     from my_model import Model

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from seqx.idioms.stand_ins.usage import report
+from seqx.models.linear_attention import gated_linear_attention
 from seqx.models.mamba2 import NO_LIMIT, gated_rms_norm
 from seqx.models.scans import causal_conv, multi_head_scan, selective_scan
 
@@ -37,6 +38,21 @@ def causal_conv1d_fn(
         return out
     tail = history[:, :, x.shape[2] :]
     return out, tail if final_states_out is None else final_states_out.copy_(tail)
+
+
+def causal_conv1d_ref(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    initial_states: Any = None,
+    *args: Any,
+    seq_idx: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """Unlike the function that it defines, it has no `seq_idx` in fourth place."""
+    if isinstance(initial_states, str):  # The first releases took the activation there.
+        return causal_conv1d_fn(x, weight, bias, activation=initial_states)
+    return causal_conv1d_fn(x, weight, bias, seq_idx, initial_states, *args, **options)
 
 
 def selective_scan_fn(
@@ -158,8 +174,12 @@ def mamba_chunk_scan_combined(
     dt_limit: tuple[float, float] = NO_LIMIT,
     return_final_states: bool = False,
     return_varlen_states: bool = False,
+    state_dtype: Any = None,
 ) -> Any:
-    """Laid out like `multi_head_scan`. D is [heads] or [heads, size]. `chunk_size` only tunes the CUDA kernel."""
+    """Laid out like `multi_head_scan`. D is [heads] or [heads, size].
+
+    `chunk_size` and `state_dtype` only tune the CUDA kernel.
+    """
     report(
         "mamba_ssm.mamba_chunk_scan_combined",
         seq_idx=seq_idx,
@@ -175,6 +195,23 @@ def mamba_chunk_scan_combined(
     if z is not None:
         y = y * F.silu(z)
     return (y, state) if return_final_states else y
+
+
+def ssd_minimal_discrete(
+    X: Tensor, A: Tensor, B: Tensor, C: Tensor, block_len: int, initial_states: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """X and A are already scaled by the step size. `initial_states` is [batch, 1, heads, size, states]."""
+    report("mamba_ssm.ssd_minimal_discrete")
+    first = None if initial_states is None else initial_states[:, 0].mT
+    y, state = gated_linear_attention(C, B, X, A.unsqueeze(-1), first)
+    return y, state.mT
+
+
+def segsum(x: Tensor) -> Tensor:
+    """At [..., i, j], the sum of x over j < k <= i. Above the diagonal, minus infinity."""
+    places = torch.arange(x.shape[-1], device=x.device)
+    lag = places.unsqueeze(1) - places
+    return torch.where(lag > 0, x.unsqueeze(-1), 0).cumsum(-2).masked_fill(lag < 0, -torch.inf)
 
 
 def mamba_split_conv1d_scan_combined(
@@ -197,6 +234,7 @@ def mamba_split_conv1d_scan_combined(
     headdim: int | None = None,
     ngroups: int = 1,
     norm_before_gate: bool = True,
+    state_dtype: Any = None,
 ) -> Any:
     """A Mamba-2 mixer after its input projection, whose result is [batch, time, gate + x + B + C + dt]."""
     heads, convolved = A.shape[0], conv1d_weight.shape[0]

@@ -1,13 +1,19 @@
 """The blocks and the language model of `mamba_ssm`, with its constructors and weight names."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
+from numbers import Integral
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from seqx.errors import InputError
 from seqx.idioms.stand_ins.mixers import Mamba, Mamba2
 from seqx.idioms.stand_ins.norms import RMSNorm
 from seqx.idioms.stand_ins.usage import report
@@ -29,6 +35,27 @@ class MambaConfig:
     fused_add_norm: bool = True
     pad_vocab_size_multiple: int = 8
     tie_embeddings: bool = True
+
+
+def load_config_hf(model_name: str | Path) -> dict[str, Any]:
+    return json.loads(_saved_file(model_name, "config.json").read_bytes())
+
+
+def load_state_dict_hf(model_name: str | Path, device: Any = None, dtype: Any = None) -> dict[str, Tensor]:
+    return torch.load(_saved_file(model_name, "pytorch_model.bin"), map_location="cpu", weights_only=True)
+
+
+def _saved_file(model_name: str | Path, name: str) -> Path:
+    """In a folder, or on the Hugging Face hub."""
+    if (file := Path(model_name) / name).is_file():
+        return file
+    if file.parent.parent.exists():  # then it is a path, which must not be sent anywhere
+        raise InputError(f"{file} does not exist.")
+    try:
+        hub = import_module("huggingface_hub")
+    except ImportError as error:
+        raise InputError(f"{model_name} is no folder. To download it: pip install 'seqx[transformers]'") from error
+    return Path(hub.hf_hub_download(str(model_name), name))
 
 
 class CausalLMOutput(NamedTuple):
@@ -65,6 +92,8 @@ class GatedMLP(nn.Module):
 
 class Block(nn.Module):
     """Returns its last branch and the residual apart: the next block, or the final norm, adds them."""
+
+    layer_idx: int | None = None
 
     def __init__(
         self,
@@ -119,7 +148,7 @@ def create_block(
     layer, mixers = options.pop("layer", "Mamba1"), {"Mamba1": Mamba, "Mamba2": Mamba2}
     attention = layer_idx in (attn_layer_idx or ())
     report("mamba_ssm.Block", attn_layer_idx=attention, **{f"layer={layer!r}": layer not in mixers})
-    return Block(
+    block = Block(
         d_model,
         partial(mixers[layer], layer_idx=layer_idx, **options),
         partial(GatedMLP, hidden_features=d_intermediate) if d_intermediate else nn.Identity,
@@ -127,6 +156,8 @@ def create_block(
         fused_add_norm,
         residual_in_fp32,
     )
+    block.layer_idx = layer_idx
+    return block
 
 
 class MixerModel(nn.Module):
@@ -135,18 +166,28 @@ class MixerModel(nn.Module):
         d_model: int,
         n_layer: int,
         d_intermediate: int = 0,
-        *,
-        vocab_size: int,
+        vocab_size: Any = None,
+        ssm_cfg: dict[str, Any] | None = None,
+        attn_layer_idx: list[int] | None = None,
+        attn_cfg: dict[str, Any] | None = None,
         norm_epsilon: float = 1e-5,
         rms_norm: bool = False,
         initializer_cfg: Any = None,
-        **block_options: Any,
+        fused_add_norm: bool = False,
+        residual_in_fp32: bool = False,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
         super().__init__()
+        if not isinstance(vocab_size, Integral):  # The 1.x releases have no `d_intermediate`.
+            d_intermediate, vocab_size, ssm_cfg = 0, d_intermediate, vocab_size or ssm_cfg
+        self.fused_add_norm, self.residual_in_fp32 = fused_add_norm, residual_in_fp32
         self.embedding = nn.Embedding(vocab_size, d_model)
         nn.init.normal_(self.embedding.weight, std=0.02)
-        block = partial(create_block, d_model, d_intermediate, norm_epsilon=norm_epsilon, rms_norm=rms_norm)
-        self.layers = nn.ModuleList(block(layer_idx=index, **block_options) for index in range(n_layer))
+        block = partial(
+            create_block, d_model, d_intermediate, ssm_cfg, attn_layer_idx, attn_cfg, norm_epsilon, rms_norm
+        )
+        self.layers = nn.ModuleList(block(residual_in_fp32, fused_add_norm, index) for index in range(n_layer))
         self.norm_f = (RMSNorm if rms_norm else nn.LayerNorm)(d_model, eps=norm_epsilon)
 
     def forward(self, input_ids: Tensor, inference_params: Any = None, **mixer_kwargs: Any) -> Tensor:
@@ -165,13 +206,23 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
             config.d_model,
             config.n_layer,
             config.d_intermediate,
-            vocab_size=vocab_size,
+            vocab_size,
+            config.ssm_cfg,
+            config.attn_layer_idx,
             rms_norm=config.rms_norm,
-            ssm_cfg=config.ssm_cfg,
-            attn_layer_idx=config.attn_layer_idx,
+            fused_add_norm=config.fused_add_norm,
+            residual_in_fp32=config.residual_in_fp32,
         )
         self.lm_head = nn.Linear(config.d_model, vocab_size, bias=False)
         self.tie_weights()
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name: str | Path, device: Any = None, dtype: Any = None, **options: Any
+    ) -> "MambaLMHeadModel":
+        model = cls(MambaConfig(**load_config_hf(pretrained_model_name)), **options)
+        model.load_state_dict(load_state_dict_hf(pretrained_model_name))
+        return model
 
     def tie_weights(self) -> None:
         if self.config.tie_embeddings:

@@ -1,9 +1,12 @@
-"""`Mamba` and `Mamba2` with the constructors of `mamba_ssm`. They are always built in float32 on the CPU."""
+"""`Mamba` and both `Mamba2`s, with the constructors of `mamba_ssm`. They are always built in float32 on the CPU."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from seqx.idioms.stand_ins.functions import mamba_split_conv1d_scan_combined
+from seqx.idioms.stand_ins.norms import GatedRMSNorm
 from seqx.idioms.stand_ins.usage import report
 from seqx.models import mamba, mamba2
 
@@ -102,3 +105,47 @@ class Mamba2(mamba2.Mamba2):
             "mamba_ssm.Mamba2", seqlen=seqlen, seq_idx=seq_idx, cu_seqlens=cu_seqlens, inference_params=inference_params
         )
         return super().forward(u)
+
+
+class Mamba2Simple(Mamba2):
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 64,
+        d_conv: int = 4,
+        conv_init: float | None = None,
+        expand: float = 2,
+        headdim: int = 128,
+        ngroups: int = 1,
+        *,
+        learnable_init_states: bool = False,
+        activation: str = "swish",
+        **options: Any,
+    ) -> None:
+        super().__init__(d_model, d_state, d_conv, conv_init, expand, headdim, ngroups=ngroups, **options)
+        self.learnable_init_states, self.activation = learnable_init_states, activation
+        if learnable_init_states:
+            self.init_states = nn.Parameter(torch.zeros(self.nheads, headdim, d_state))
+        # The original normalises each group apart only in its fused kernel.
+        group_size = self.d_inner // ngroups if self.use_mem_eff_path else None
+        self.norm = GatedRMSNorm(self.d_inner, group_size=group_size, norm_before_gate=False)
+
+    def forward(self, u: Tensor, seq_idx: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        report("mamba_ssm.Mamba2Simple")
+        assert self.norm is not None
+        gated = mamba_split_conv1d_scan_combined(
+            self.in_proj(u),
+            self.conv1d.weight.squeeze(1),
+            self.conv1d.bias,
+            self.dt_bias,
+            -self.A_log.exp(),
+            self.D,
+            self.chunk_size,
+            self.init_states.expand(u.shape[0], -1, -1, -1) if self.learnable_init_states else None,
+            seq_idx,
+            self.dt_limit,
+            activation=self.activation,
+            headdim=self.headdim,
+            ngroups=self.ngroups,
+        )
+        return self.out_proj(self.norm(gated))

@@ -10,6 +10,20 @@ from seqx.idioms.stand_ins.usage import report
 from seqx.models import mamba2
 
 
+def normalized(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, group_size: int | None, is_rms_norm: bool
+) -> Tensor:
+    """Each run of `group_size` channels on its own."""
+    if group_size is not None and group_size != x.shape[-1]:
+        out = normalized(x.unflatten(-1, (-1, group_size)), None, None, eps, None, is_rms_norm).flatten(-2)
+        out = out if weight is None else out * weight
+    elif is_rms_norm:
+        out = F.rms_norm(x, x.shape[-1:], weight, eps)
+    else:
+        return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return out if bias is None else out + bias
+
+
 def layer_norm_fn(
     x: Tensor,
     weight: Tensor,
@@ -38,11 +52,7 @@ def layer_norm_fn(
         return_dropout_mask=return_dropout_mask,
     )
     total = x if residual is None else x + residual
-    if is_rms_norm:
-        out = F.rms_norm(total, weight.shape, weight, eps)
-        out = out if bias is None else out + bias
-    else:
-        out = F.layer_norm(total, weight.shape, weight, bias, eps)
+    out = normalized(total, weight, bias, eps, None, is_rms_norm)
     return (out, total) if prenorm else out
 
 
@@ -65,7 +75,7 @@ class RMSNorm(nn.Module):
         return rms_norm_fn(x, self.weight, None, residual, eps=self.eps, prenorm=prenorm, dropout_p=dropout_p)
 
 
-def rmsnorm_fn(
+def layernorm_fn(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -73,15 +83,31 @@ def rmsnorm_fn(
     eps: float = 1e-6,
     group_size: int | None = None,
     norm_before_gate: bool = True,
+    is_rms_norm: bool = False,
 ) -> Tensor:
-    report("mamba_ssm's gated RMSNorm", bias=bias)
-    return mamba2.gated_rms_norm(x, weight, z, eps, group_size, norm_before_gate)
+    report(f"mamba_ssm's gated {'RMSNorm' if is_rms_norm else 'LayerNorm'}")
+    x = x if z is None or norm_before_gate else x * F.silu(z)
+    out = normalized(x, weight, bias, eps, group_size, is_rms_norm)
+    return out * F.silu(z) if z is not None and norm_before_gate else out
+
+
+def rmsnorm_fn(*args: Any, **options: Any) -> Tensor:
+    return layernorm_fn(*args, **options, is_rms_norm=True)  # type: ignore[misc]
 
 
 class GatedRMSNorm(mamba2.GatedRMSNorm):
     def __init__(self, *args: Any, device: Any = None, dtype: Any = None, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.bias = None
+        self.bias: Tensor | None = None
 
     def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
-        return rmsnorm_fn(x, self.weight, None, z, self.eps, self.group_size, self.norm_before_gate)
+        return rmsnorm_fn(x, self.weight, self.bias, z, self.eps, self.group_size, self.norm_before_gate)
+
+
+class GatedLayerNorm(GatedRMSNorm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.bias = nn.Parameter(torch.zeros_like(self.weight))
+
+    def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
+        return layernorm_fn(x, self.weight, self.bias, z, self.eps, self.group_size, self.norm_before_gate)
