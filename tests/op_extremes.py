@@ -53,6 +53,9 @@ POINTWISE = [
     *each("x.scatter(2, torch.tensor([[[4, 0]]]), @)", "y 1"),
     *each("x.index_@", "fill(2,torch.tensor([-1,2]),1) copy(2,torch.tensor([3,0]),y[...,:2])"),
     *listed("""
+    x.diagonal(1, 1, 2); x.diagonal_scatter(y.diagonal(0, 1, 2), 0, 1, 2); x.as_strided((2, 3), (1, 2), 1)
+    x.masked_select(y > 0); (x > 0).flatten().long().bincount(); (x > 0).long().unique()
+    (x > 0).flatten(0, 1).long().unique(dim=0); (x > 0).long().unique_consecutive()
     x.slice_scatter(y[..., :2], 2, 1, 5, 2); x.select_scatter(y[:, 0], 1, -1); x.masked_scatter(y > 0, y)
     x.put(torch.tensor([-1, 3]), y[0, 0, :2]); x.index_put([y[..., 0] > 0], y[0, 0])
     aten._unsafe_index(x, [torch.tensor([0, -1]), None, torch.tensor([[-1], [2]])])

@@ -20,6 +20,7 @@ from seqx.exporter.capture.recorder import Recorder, Way
 from seqx.exporter.emit.onnx_model import OnnxOptions, to_onnx
 from seqx.exporter.emit.torchscript import save_torchscript
 from seqx.exporter.example import Example
+from seqx.exporter.ir import ops
 from seqx.exporter.ir.node import workspace
 from seqx.exporter.optimize import optimize
 from seqx.runtime.manifest import Manifest, Output
@@ -70,7 +71,8 @@ def results(group, dtype, folder):
                 patch.setitem(table, name, noting(name, function))
         example = Example.of(model, tuple(x[:2, :9] for x in inputs), 1, None)
         graph = Recorder(model, example, None, nullcontext()).trace(Way()).graph
-        manifest = Manifest((), tuple(Output(name, "", (), ()) for name in names))
+        assert not [node.op.expression for node in graph.nodes() if node.is_(ops.Opaque)]
+        manifest = Manifest(example.inputs, tuple(Output(name, "", (), ()) for name in names))
         file, _ = to_onnx(optimize(graph, kernels=True), manifest, {}, OnnxOptions(17, False, {}))
         feeds = {"x": inputs[0].numpy(), "y": inputs[1].numpy()}
         got = {

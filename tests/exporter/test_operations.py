@@ -51,6 +51,22 @@ def masked_writes(m, x):
     return y.masked_fill_(x < -1, 2)
 
 
+def outs(x):
+    return torch.empty_like(x), torch.empty(0, dtype=torch.int64)
+
+
+def cleared_diagonal(m, x):
+    pairs = x[..., None] * x[..., None, :]
+    pairs.diagonal(1, -2, -1).zero_()
+    return pairs.sum(-1)
+
+
+def every_other_step(m, x):
+    y = x.repeat(1, 2, 1)
+    y[:, 1::2] = x.exp()
+    return y
+
+
 STREAMING = {
     "shift by padding": lambda m, x: x - F.pad(x, (0, 0, 1, -1)),
     "shift by cat": lambda m, x: x * torch.cat([torch.ones_like(x[:, :1]).repeat(1, 2, 1), x], 1)[:, :-2],
@@ -97,6 +113,9 @@ STREAMING = {
     "indexing": lambda m, x: x[..., [4, 0, -1]] + x.gather(2, x.argmax(2, keepdim=True)) + x.flip(-1)[..., 1:4],
     "writes": masked_writes,
     "weights alone": lambda m, x: x @ torch.linalg.inv(m.table[:6]) * m.table[0, 0].item(),
+    "einsum with a diagonal": lambda m, x: torch.einsum("btii->bti", x[..., None] * x.flip(-1)[..., None, :]),
+    "out of another shape": lambda m, x: torch.add(x, 1, out=torch.empty(0)) * torch.sort(x, out=outs(x))[0],
+    "write to a diagonal": cleared_diagonal,
     "einsum": lambda m, x: torch.einsum("...i,ij,...k->...jk", x, m.table[:6], x).flatten(2),
 }
 ONE_PASS = {
@@ -106,6 +125,8 @@ ONE_PASS = {
     "mean over time": lambda m, x: x - x.mean(1, keepdim=True),
     "scaled by the length": lambda m, x: x / x.shape[1] + x * x.shape[1] ** -0.5,
     "relative to the last step": lambda m, x: x - x[:, -1:],
+    "write to every other step": every_other_step,
+    "fractional arange": lambda m, x: x.repeat(1, 4, 1) * torch.arange(0, x.shape[1], 0.25)[:, None],
     "next step": lambda m, x: F.pad(x, (0, 0, -1, 1)),
     "two-way lstm": lambda m, x: m.two_way(x)[0],
     "softmax attention": lambda m, x: F.scaled_dot_product_attention(x, m.linear(x), x, is_causal=True),
@@ -195,10 +216,10 @@ def test_branch_on_the_length_becomes_a_limit(branch, limits, tmp_path):
     assert "test_operations.py:" in manifest.notes[0]
 
 
-@pytest.mark.parametrize("function", [lambda m, x: x / math.sqrt(x.shape[1]), lambda m, x: x if x.shape[1] % 2 else -x])
-def test_length_that_cannot_be_followed_is_refused(function, tmp_path):
-    with pytest.raises(seqx.ExportError, match="example's length"):
-        seqx.export(Lambda(function), (noise(1, 9, 6),), tmp_path / "m.onnx")
+def test_length_that_must_vary_and_cannot_be_followed_is_refused(tmp_path):
+    model = Lambda(lambda m, x: x / math.sqrt(x.shape[1]))
+    with pytest.raises(seqx.ExportError, match="one length alone"):
+        seqx.export(model, (noise(1, 9, 6),), tmp_path / "m.onnx", max_length=60)
 
 
 @pytest.mark.parametrize("format", ["onnx", "torchscript"])

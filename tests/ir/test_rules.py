@@ -20,7 +20,8 @@ def kinds_under(family):
 
 KINDS = sorted(kinds_under(ops.Op), key=lambda kind: kind.__name__)
 STORED = {ops.Input, ops.Variable, ops.Constant}  # a writer gives them their values
-SHORT_LIVED = {ops.Captured, ops.Take, ops.Put, ops.Group}  # gone when the pass that meets them ends
+# These are gone when the pass that meets them ends.
+SHORT_LIVED = {ops.Captured, ops.Take, ops.Put, ops.Group, ops.Keys, ops.KeyPositions}
 NEVER_ASKED = {
     "result": set(),
     "source_axes": set(),
@@ -74,6 +75,15 @@ def elementwise(kind, dice, shape):
     return kind.of(x) if takes_one else dice.either_way(kind, x, other)
 
 
+def opaque(dice, x, axis):
+    others = [other for other in range(3) if other != axis]
+    if dice.chance():
+        kept = tuple((other, other) for other in others)
+        return ops.Opaque("f", f"({{0}} * {{1}}).cumsum({axis})", x.shape, x.dtype, kept, ())(x, given(*x.shape))
+    shape = tuple(x.shape[other] for other in others)
+    return ops.Opaque("f", f"({{0}} * {{1}}).sum({axis})", shape, x.dtype, tuple(enumerate(others)), ())(x, given())
+
+
 def sample(kind, dice):
     """A node of this kind, on variables."""
     shape, axis = tuple(dice.randint(3, 4) for _ in range(3)), dice.randrange(3)
@@ -96,6 +106,7 @@ def sample(kind, dice):
         ops.ScatterElements: lambda: ops.ScatterElements(axis, dice.choice(["none", "add", "mul"]))(
             x, given(*places, dtype=torch.int64), given(*places)
         ),
+        ops.Opaque: lambda: opaque(dice, x, axis),
         ops.Order: lambda: ops.Order(axis, dice.randint(1, 3), dice.chance())(x),
         ops.Matmul: lambda: build.matmul(x, given(*dice.choice([(), (first,)]), last, 2)),
         ops.LayerNorm: lambda: ops.LayerNorm(0.1)(x, given(last), given(last)),

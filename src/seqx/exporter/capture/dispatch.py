@@ -1,112 +1,151 @@
 """Turns each PyTorch operation into nodes as it is called. In-place writes become new values of a cell."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from seqx.errors import SeqxError
+from seqx.exporter.capture.counting import Counting
 from seqx.exporter.capture.decompositions import DECOMPOSITIONS
 from seqx.exporter.capture.ledger import VALUE_READERS
 from seqx.exporter.capture.loops.joins import join_steps
 from seqx.exporter.capture.lowerings import LOWERINGS, PROMOTING
+from seqx.exporter.capture.opaque.calls import opaque_call
 from seqx.exporter.capture.tensors import Recipe, Refusal
-from seqx.exporter.capture.tracer import READS_A_VALUE, Tracer
+from seqx.exporter.capture.tracer import READS_A_VALUE
 from seqx.exporter.ir import build
 from seqx.exporter.ir.node import Node
 
+# What a lowering or a decomposition raises at a use that it was not written for.
+_UNFIT = (Refusal, RuntimeError, TypeError, ValueError, LookupError, ArithmeticError, AssertionError)
 
-class Dispatcher(Tracer):
+
+class _NoForm(Exception):
+    """A part of a decomposition cannot be a node of its own, so the call that was decomposed must be."""
+
+
+class Dispatcher(Counting):
+    """A call takes the first form that fits: seqx's decomposition, its lowering, PyTorch's decomposition, or opaque."""
+
+    decomposing = 0  # how many calls around this one are being decomposed
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         self.sizes.read_guards()
-        if func.namespace not in ("aten", "prims"):
-            return self._unknown(func, args, kwargs)
-        if name in DECOMPOSITIONS and "out" not in kwargs:
-            with self:
-                result = DECOMPOSITIONS[name](*args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        if func._schema.is_mutable:
-            return self._mutate(func, name, args, kwargs)
-        if name in LOWERINGS:
-            with self.building(name):
-                return self._lower(func, name, args, kwargs)
-        if name not in VALUE_READERS:
-            with self:
-                result = func.decompose(*args, **kwargs)
-                if result is NotImplemented and func in decomposition_table and not self._is_random(func):
-                    result = decomposition_table[func](*args, **kwargs)
-            if result is not NotImplemented:
+        for form in self._forms(func, name, args):
+            if (result := form(*args, **kwargs)) is not NotImplemented:
                 return result
         return self._unknown(func, args, kwargs)
 
-    @staticmethod
-    def _is_random(func: Any) -> bool:
-        return torch.Tag.nondeterministic_seeded in func.tags
+    def _forms(self, func: Any, name: str, args: Any) -> list[Callable[..., Any]]:
+        if name in VALUE_READERS:
+            return []
+        is_known = func.namespace in ("aten", "prims") and not _is_complex(args)
+        has_out = any(parameter.is_out for parameter in func._schema.arguments)
+        forms: list[Callable[..., Any]] = []
+        if is_known and name in DECOMPOSITIONS and not has_out:
+            forms.append(partial(self._decomposed, DECOMPOSITIONS[name]))
+        if func._schema.is_mutable:
+            forms.append(lambda *args, **kwargs: self._mutate(func, name, args, kwargs))
+        elif is_known and name in LOWERINGS:
+            forms.append(lambda *args, **kwargs: self._lower(func, name, args, kwargs))
+        elif func is torch.ops.aten.nonzero.default:
+            forms.append(self.nonzero)
+        forms.append(partial(self._decomposed, func.decompose))
+        if is_known and func in decomposition_table and not _is_random(func):
+            forms.append(partial(self._decomposed, decomposition_table[func]))
+        return forms
+
+    def _decomposed(self, decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.decomposing += 1
+        try:
+            with self:
+                return decomposition(*args, **kwargs)
+        except SeqxError:
+            raise
+        except (_NoForm, *_UNFIT):
+            return NotImplemented
+        finally:
+            self.decomposing -= 1
 
     def _unknown(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Any operation on weights alone is simply run."""
         name = func.overloadpacket.__name__
         with self.building(name):
-            if self._is_random(func):
+            if _is_random(func):
                 raise Refusal(f"draws random numbers ({name}) even in evaluation mode. Pass them in as an input")
-            if self.guesses and name not in VALUE_READERS and not self.is_constant((args, kwargs)):
-                return self._shaped_like(func, args, kwargs)
-            known = self.is_constant((args, kwargs)) or (self.guesses and name in VALUE_READERS)
-            if func._schema.is_mutable or not known:
-                raise Refusal(READS_A_VALUE if name in VALUE_READERS else f"calls {func}, which seqx cannot translate")
-            result = func(*tree_map(self.real, args), **tree_map(self.real, kwargs))
-            return tree_map(lambda x: self.wrap(build.constant(x.clone()), x) if torch.is_tensor(x) else x, result)
-
-    def _shaped_like(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Results of the right sizes, whose values are unknown."""
-
-        def unknown(fake: Any, twin: Any) -> Any:
-            if not torch.is_tensor(twin):
-                return twin
-            return self.wrap(build.variable(tuple(map(self.sizes.formula, fake.shape)), twin.dtype), twin)
-
-        twins = func(*tree_map(self.real, args), **tree_map(self.real, kwargs))
-        with FakeTensorMode(shape_env=self.sizes.env), enable_python_dispatcher():
-            args, kwargs = tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), (args, kwargs))
-            fakes = func(*args, **kwargs)
-        return tree_map(unknown, fakes, twins)
+            is_known = self.is_constant((args, kwargs)) or (self.guesses and name in VALUE_READERS)
+            if is_known and not func._schema.is_mutable:
+                result = func(*tree_map(self.real, args), **tree_map(self.real, kwargs))
+                return tree_map_only(torch.Tensor, lambda x: self.wrap(build.constant(x.clone()), x), result)
+            try:
+                if name in VALUE_READERS:
+                    raise Refusal(READS_A_VALUE)
+                if func._schema.is_mutable or func.namespace == "prims" or not func._schema.returns:
+                    raise Refusal(f"calls {func}, which seqx cannot follow. Use a form that returns a new tensor")
+                return opaque_call(self, func, args, kwargs)
+            except Refusal:
+                if self.decomposing:
+                    raise _NoForm from None
+                raise
 
     def _mutate(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        target = kwargs.pop("out", args[0])
-        pure = getattr(torch.ops.aten, _PURE_NAMES.get(name, name.removesuffix("_")), None)
-        if pure is None or name in ("resize_", "resize_as_", "set_") or not isinstance(target, torch.Tensor):
-            self.refuse(f"calls {func}, which seqx cannot follow in place. Use the form that returns a new tensor")
+        outs = [parameter.name for parameter in func._schema.arguments if parameter.is_out]
+        targets = [kwargs.pop(out) for out in outs] or [args[0]]
+        pure = getattr(getattr(torch.ops, func.namespace), _PURE_NAMES.get(name, name.removesuffix("_")), None)
+        is_followed = (outs or name.endswith("_")) and name not in ("resize_", "resize_as_", "set_")
+        if pure is None or not is_followed or not all(map(torch.is_tensor, targets)):
+            return NotImplemented
         with self:
-            value = pure(*args, **kwargs)
-        if torch.Tag.inplace_view in func.tags:
-            return self.rebind(target, value)
-        with self.building(name):
-            self.write(target, build.cast(self.read(value), target.dtype))
-            self.real(target).copy_(value.twin)
-        return target
+            values = tree_leaves(pure(*args, **kwargs))
+        for target, value in zip(targets, values, strict=True):
+            if torch.Tag.inplace_view in func.tags or (outs and self.real(target).shape != value.twin.shape):
+                with self:  # PyTorch gives an `out` of another shape new memory
+                    self.rebind(target, value.to(target.dtype, copy=True) if outs else value)
+                continue
+            with self.building(name):
+                self.write(target, build.cast(self.read(value), target.dtype))
+                self.real(target).copy_(value.twin)
+        return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _lower(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        nodes, options = tree_map(self.symbolic, (args, kwargs))
-        if name in ("stack", "cat") and self.loops:
-            joined = join_steps(nodes[0], [*nodes[1:], options.get("dim", 0)][0], name == "stack", self.loop)
-            if joined is not None:
-                return self.wrap(joined)
+        with self.building(name):
+            nodes, options = tree_map(self.symbolic, (args, kwargs))
+            if name in ("stack", "cat") and self.loops:
+                joined = join_steps(nodes[0], [*nodes[1:], options.get("dim", 0)][0], name == "stack", self.loop)
+                if joined is not None:
+                    return self.wrap(joined)
+            twins = self._twins(func, name, args, kwargs)
+            try:
+                return NotImplemented if _is_complex([twins]) else self._lowered(name, args[:1], nodes, options, twins)
+            except SeqxError:
+                raise
+            except _UNFIT:
+                return NotImplemented
+
+    def _twins(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """A twin's strides can differ from those in the original, and a decomposition sees those of a fresh tensor."""
+        args, kwargs = tree_map(self.real, (args, kwargs))
         if name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
-            func = torch.reshape  # a twin's strides can differ from those in the original
-        twins = func(*tree_map(self.real, args), **tree_map(self.real, kwargs))
+            func = torch.reshape
+        if name == "as_strided" and (args[0].storage_offset() or not args[0].is_contiguous()):
+            if not self.decomposing:
+                raise Refusal("takes as_strided of a view, which depends on its memory. Call .clone() or .contiguous()")
+            args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
+        return func(*args, **kwargs)
+
+    def _lowered(self, name: str, first: Any, nodes: Any, options: Any, twins: Any) -> Any:
         many = isinstance(twins, list | tuple)
-        twins = twins if many else [twins]
-        if twins and twins[0].is_complex():
-            raise Refusal("computes with complex numbers, which ONNX lacks. Keep the real and imaginary parts apart")
-        if name in ("eq", "ne", "lt", "le", "gt", "ge") and args[0].dtype is torch.bfloat16:
+        twins, source = twins if many else [twins], first[0] if first else None
+        if name in ("eq", "ne", "lt", "le", "gt", "ge") and source.dtype is torch.bfloat16:  # type: ignore[union-attr]
             nodes = tree_map_only((int, float), lambda number: build.scalar(number, torch.bfloat16), nodes)
         if name in PROMOTING:
-            first = PROMOTING[name]
-            nodes = (*nodes[:first], *tree_map(lambda x: _promoted(x, twins[0].dtype), nodes[first:]))
+            start = PROMOTING[name]
+            nodes = (*nodes[:start], *tree_map(lambda x: _promoted(x, twins[0].dtype), nodes[start:]))
 
         def lowered(place: int, results: Any) -> Node:
             return results[place] if many else results
@@ -116,15 +155,27 @@ class Dispatcher(Tracer):
 
         results, wrapped = LOWERINGS[name](*nodes, **options), []
         for place, twin in enumerate(twins):
-            aliases = name == "view" or (torch.is_tensor(args[0]) and _shares_memory(twin, self.real(args[0])))
+            aliases = name in ("view", "as_strided") or (
+                torch.is_tensor(source) and _shares_memory(twin, self.real(source))
+            )
             if aliases and name == "lift_fresh":
                 aliases, twin = False, twin.clone()
             node = lowered(place, results) if aliases else build.cast(lowered(place, results), twin.dtype)
-            wrapped.append(self.wrap(node, twin, args[0] if aliases else None, recipe(place)))
+            wrapped.append(self.wrap(node, twin, source if aliases else None, recipe(place)))
         return wrapped if many else wrapped[0]
 
 
 _PURE_NAMES = {"_index_put_impl_": "index_put", "__iand__": "__and__", "__ior__": "__or__", "zero_": "zeros_like"}
+_PURE_NAMES |= {f"__i{name}__": f"__{name}__" for name in ("xor", "lshift", "rshift")}
+
+
+def _is_random(func: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in func.tags
+
+
+def _is_complex(values: Any) -> bool:
+    flat = (part for value in values for part in (value if isinstance(value, list | tuple) else [value]))
+    return any(part.dtype.is_complex for part in flat if isinstance(part, torch.Tensor))
 
 
 def _shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -28,7 +28,7 @@ class Interpreter:
 
     def __init__(self, sizes: Sizes, precise: bool = False, observe: Observer = lambda node, args: None) -> None:
         self._names = SOURCE_NAMES | {str(symbol): size for symbol, size in sizes.items()}
-        self._sizes, self._precise, self._observe = sizes, precise, observe
+        self._sizes, self._precise, self._observe = dict(sizes), precise, observe
         self._functions: dict[Node, Callable[..., Any]] = {}
 
     def run(self, roots: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
@@ -70,6 +70,14 @@ class Interpreter:
 
     def loop(self, scan: ops.Scan, args: Sequence[str]) -> str:
         raise AssertionError("a scan is run step by step, so that each of its nodes is observed")
+
+    def define_size(self, symbol: sympy.Symbol, number: str) -> str:
+        def define(value: torch.Tensor) -> torch.Tensor:
+            self._names[str(symbol)] = self._sizes[symbol] = int(value)
+            return value
+
+        self._names[f"define_{symbol}"] = define
+        return f"define_{symbol}({number})"
 
     def _scan(self, scan: ops.Scan) -> Callable[..., Any]:
         step, carried = self._plan(scan.inner), len(scan.body.carries)

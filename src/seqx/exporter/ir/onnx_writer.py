@@ -89,6 +89,9 @@ class Writer:
             self.graph = graph
         return self._dims[sizes]
 
+    def define_size(self, symbol: sympy.Symbol, number: ir.Value) -> None:
+        self._dims[symbol,] = self.op("Unsqueeze", number, self.literal([0]))
+
     def _size(self, size: Any) -> ir.Value:
         if size.is_Symbol:
             holder, axis = self._holders[size]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import onnx_ir as ir
+import sympy
 import torch
 
 from seqx.exporter.ir import torch_forms
@@ -34,6 +35,9 @@ class OnnxTarget(Protocol):
 class ScriptTarget(Protocol):
     def loop(self, scan: Any, args: Sequence[str]) -> str:
         """Writes a scan as a `for`, and gives the tuple of its results."""
+
+    def define_size(self, symbol: sympy.Symbol, number: str) -> str:
+        """Gives the symbol this tensor's value from here on, and gives the tensor."""
 
 
 def size_source(size: Dim) -> str:

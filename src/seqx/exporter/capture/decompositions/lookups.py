@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from seqx.exporter.capture.decompositions.counts import counted, is_mask, without_masks
 from seqx.exporter.capture.decompositions.registry import decomposes
 
 aten = torch.ops.aten
@@ -13,14 +14,19 @@ aten = torch.ops.aten
 
 @decomposes("one_hot")
 def _one_hot(ids: Tensor, classes: int = -1) -> Any:
-    if classes == -1:
-        return NotImplemented
-    places = torch.arange(classes)
+    places = torch.arange(counted(ids.amax() + 1) if isinstance(classes, int) and classes == -1 else classes)
     return (F.embedding(ids, places[:, None]) == places).long()  # the look-up fails on an id with no class
 
 
 @decomposes("index_put")
 def _index_put(x: Tensor, keys: list[Any], value: Tensor, accumulate: bool = False) -> Any:
+    if not any(map(is_mask, keys)):
+        return NotImplemented
+    filled = _filled_by_mask(x, keys, value, accumulate)
+    return aten.index_put(x, without_masks(keys), value, accumulate) if filled is NotImplemented else filled
+
+
+def _filled_by_mask(x: Tensor, keys: list[Any], value: Tensor, accumulate: bool) -> Any:
     """The same value at each place of a mask needs no count of those places."""
     used = [(axis, key) for axis, key in enumerate(keys) if key is not None]
     if len(used) != 1 or used[0][1].dtype is not torch.bool:
@@ -76,7 +82,7 @@ def _written_into(view: Any) -> Any:
     return written
 
 
-for _name in ("slice", "select"):
+for _name in ("slice", "select", "diagonal"):
     decomposes(f"{_name}_scatter")(_written_into(getattr(aten, _name)))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqx.exporter.capture.decompositions.counts import repeated_places
 from seqx.exporter.capture.decompositions.registry import decomposes
 
 
@@ -44,7 +45,9 @@ def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any
 
 @decomposes("repeat_interleave")
 def _repeat_interleave(x: Tensor, repeats: Any = None, dim: int | None = None, **options: Any) -> Any:
-    if not isinstance(repeats, int):
-        return NotImplemented
+    if repeats is None:
+        return repeated_places(x, options.get("output_size")).to(x.dtype)
     x, dim = (x.flatten(), 0) if dim is None else (x, dim % x.dim())
+    if torch.is_tensor(repeats):
+        return x.index_select(dim, repeated_places(repeats.expand(x.shape[dim]), options.get("output_size")))
     return x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], repeats, *x.shape[dim + 1 :]).flatten(dim, dim + 1)

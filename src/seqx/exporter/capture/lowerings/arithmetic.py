@@ -128,9 +128,7 @@ def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
 
 
 @lowers("where", 1)
-def _where(condition: Node, x: Any = None, y: Any = None) -> Node:
-    if x is None:
-        raise Refusal("makes a tensor whose size depends on values. Use the three-argument torch.where")
+def _where(condition: Node, x: Any, y: Any) -> Node:
     default = torch.float32 if isinstance(x, float) or isinstance(y, float) else torch.int64
     dtype = next((value.dtype for value in (x, y) if isinstance(value, Node)), default)
     return ops.Where.of(build.cast(condition, torch.bool), number(x, dtype), number(y, dtype))
@@ -167,7 +165,16 @@ def _arange(*bounds: Any, **options: Any) -> Node:
     if is_static(*bounds):
         return build.constant(torch.arange(start, stop, step, dtype=options.get("dtype")))
     if any(isinstance(bound, float) and not bound.is_integer() for bound in bounds):
-        raise Refusal("takes a fractional arange over a size. Scale an integer arange instead")
+        return _fractional_arange(start, stop, step)
     start, stop, step = (int(value) if isinstance(value, float) else value for value in (start, stop, step))
     count = floor_div((stop - start) * (1 if step > 0 else -1) + abs(step) - 1, abs(step))
     return ops.Add.of(ops.Mul.of(build.iota(count), step), start)
+
+
+def _fractional_arange(start: Any, stop: Any, step: Any) -> Node:
+    """PyTorch divides in float64, which only for halves, quarters and so on gives the count that integers do."""
+    unit = max(bound.as_integer_ratio()[1] for bound in (start, stop, step) if isinstance(bound, float))
+    if unit > 2**16:
+        raise Refusal("takes an arange whose count depends on rounding")
+    whole = _arange(*(bound * unit for bound in (start, stop, step)))
+    return ops.Div.of(build.cast(whole, torch.float64), unit)

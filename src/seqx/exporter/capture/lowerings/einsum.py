@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from seqx.exporter.capture.tensors import Refusal
+from seqx.exporter.capture.lowerings.shapes import diagonal
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import product
 from seqx.exporter.ir.node import Node
@@ -24,13 +24,21 @@ def einsum(equation: str, operands: Sequence[Node]) -> Node:
 
     pending = [(operand, spell(term, operand.rank)) for term, operand in zip(terms, operands, strict=True)]
     wanted = spell(right, len(right.replace("...", "")) + unnamed)
-    if any(len(set(labels)) < len(labels) for _, labels in pending):
-        raise Refusal("takes a diagonal with einsum. Multiply by torch.eye and sum instead")
+    pending = [_on_diagonals(*pair) for pair in pending]
     x, labels = pending.pop(0)
     while pending:
         y, others = pending.pop(0)
         x, labels = _contract(x, labels, y, others, {*wanted, *(label for _, later in pending for label in later)})
     return _arrange(_sum_unless(x, labels, set(wanted)), labels, wanted)
+
+
+def _on_diagonals(x: Node, labels: Labels) -> tuple[Node, Labels]:
+    for first, label in enumerate(labels):
+        if label in labels[first + 1 :]:
+            second = labels.index(label, first + 1)
+            others = [other for axis, other in enumerate(labels) if axis not in (first, second)]
+            return _on_diagonals(diagonal(x, 0, first, second), [*others, label])
+    return x, labels
 
 
 def _arrange(x: Node, labels: Labels, wanted: Sequence[str | None]) -> Node:

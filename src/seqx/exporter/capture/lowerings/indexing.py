@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from seqx.exporter.capture.sizes import holds
+from seqx.exporter.capture.sizes import depends_on_values, needs
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import Dim, Shape, common_shape, product
 from seqx.exporter.ir.node import Node
@@ -19,7 +19,7 @@ def look_up(table: Node, ids: Node, axis: int) -> Node:
         shift += build.fill_value(source.args[1]) if source.is_(ops.Add) else 0
         source = source.args[0]
     if source.is_(ops.Iota):
-        holds(source.shape[0] + shift <= table.shape[axis])
+        needs(source.shape[0] + shift <= table.shape[axis])
     return build.gather(table, ids, axis)
 
 
@@ -61,7 +61,11 @@ class Indexing:
 
     def write(self, values: Node, accumulate: bool) -> Node:
         op = ops.ScatterElements(len(self._counted), "add" if accumulate else "none")
-        values = build.broadcast(build.squeeze(values, *range(values.rank - len(self.shape))), self.shape)
+        values = build.to_rank(build.squeeze(values, *range(values.rank - len(self.shape))), len(self.shape))
+        # Where a mask picks the places, only the run shows whether there are as many values.
+        pairs = list(zip(values.shape, self.shape, strict=True))
+        values = build.reshape(values, tuple(b if a != 1 and depends_on_values(a, b) else a for a, b in pairs))
+        values = build.expand(values, common_shape(values.shape, self.shape))
         written = op(self._table(), self._ids(), self._in_rows(values))
         order = (*self._counted.values(), *self._picked, *self._unkeyed)
         return build.undo_view(build.reshape(written, self._sizes(order)), order, len(order))

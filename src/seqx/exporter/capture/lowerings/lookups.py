@@ -8,8 +8,7 @@ import torch
 from seqx.exporter.capture.lowerings.arithmetic import number
 from seqx.exporter.capture.lowerings.indexing import Indexing, look_up
 from seqx.exporter.capture.lowerings.registry import lowers
-from seqx.exporter.capture.sizes import holds
-from seqx.exporter.capture.tensors import Refusal
+from seqx.exporter.capture.sizes import needs
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import Dim
 from seqx.exporter.ir.node import Node
@@ -22,7 +21,7 @@ def _covered(x: Node, ids: Node, axis: int | None) -> None:
     """On every other axis, there may be fewer indices than elements, but not more."""
     for other, size in enumerate(ids.shape):
         if other != axis:
-            holds(size <= x.shape[other])
+            needs(size <= x.shape[other])
 
 
 @lowers("gather")
@@ -46,23 +45,17 @@ lowers("scatter")(_scatter)
 lowers("scatter_add")(lambda x, dim, ids, values: _scatter(x, dim, ids, values, "add"))
 
 
-def _indexing(x: Node, keys: Sequence[Node | None]) -> Indexing:
-    if any(key and key.dtype in (torch.bool, torch.uint8) for key in keys):
-        raise Refusal("selects by a mask, so a size depends on values. Use torch.where, or multiply by the mask")
-    return Indexing(x, keys)
-
-
-lowers("index _unsafe_index")(lambda x, keys: _indexing(x, keys).read())
+lowers("index _unsafe_index")(lambda x, keys: Indexing(x, keys).read())
 
 
 @lowers("index_put _unsafe_index_put")
 def _index_put(x: Node, keys: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
-    return _indexing(x, keys).write(build.cast(values, x.dtype), accumulate)
+    return Indexing(x, keys).write(build.cast(values, x.dtype), accumulate)
 
 
 @lowers("topk")
 def _topk(x: Node, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Node]:
-    holds(k <= x.shape[dim])
+    needs(k <= x.shape[dim])
     places = ops.Order(dim % x.rank, k, largest)(x)
     return [build.gather_elements(x, places, dim % x.rank), places]
 

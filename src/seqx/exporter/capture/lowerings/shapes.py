@@ -7,12 +7,13 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils._sympy.functions import Max, Min
 
 from seqx.exporter.capture.lowerings.registry import lowers
-from seqx.exporter.capture.sizes import fits, holds
+from seqx.exporter.capture.sizes import depends_on_values, fits, holds
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import Dim, common_shape, floor_div, is_static, product, quotient, tidy, with_size
+from seqx.exporter.ir.dims import Dim, at_most, common_shape, floor_div, is_static, product, quotient, tidy, with_size
 from seqx.exporter.ir.node import Node
 
 
@@ -48,7 +49,8 @@ def _broadcast_in_dim(x: Node, shape: Sequence[Dim], kept: Sequence[int]) -> Nod
 @lowers("transpose")
 def _transpose(x: Node, first: int, second: int) -> Node:
     axes = list(range(x.rank))
-    axes[first], axes[second] = axes[second], axes[first]
+    if axes:
+        axes[first], axes[second] = axes[second], axes[first]
     return build.view(x, axes)
 
 
@@ -70,6 +72,8 @@ lowers("flip")(lambda x, dims: reduce(lambda y, axis: ops.Flip(axis)(y), axis_li
 def _clamp(index: Dim, size: Dim) -> Dim:
     if is_static(index) and index >= 2**62:
         return size
+    if depends_on_values(index, size):
+        return tidy(Min(index, size) if holds(index >= 0) else Max(index + size, 0))
     if holds(index >= 0):
         return index if fits(index, size) else size
     return tidy(index + size) if fits(-index, size) else 0
@@ -78,8 +82,13 @@ def _clamp(index: Dim, size: Dim) -> Dim:
 @lowers("slice")
 def _slice(x: Node, dim: int = 0, start: Dim = None, end: Dim = None, step: int = 1) -> Node:
     size = x.shape[dim]
+    in_order = end is None or (at_most(0, start or 0) and at_most(start or 0, end))
     start, end = _clamp(start or 0, size), size if end is None else _clamp(end, size)
-    return build.narrow(x, dim % x.rank, start, end if holds(start <= end) else start, step)
+    if depends_on_values(start, end):
+        end = end if in_order else Max(start, end)
+    elif not holds(start <= end):
+        end = start
+    return build.narrow(x, dim % x.rank, start, end, step)
 
 
 @lowers("narrow")
@@ -90,7 +99,32 @@ def _narrow(x: Node, dim: int, start: Dim, length: Dim) -> Node:
     return build.narrow(x, dim % x.rank, start, start + length)
 
 
-lowers("select")(lambda x, dim, index: build.squeeze(_narrow(x, dim, index, 1), dim % x.rank))
+@lowers("select")
+def _select(x: Node, dim: int, index: Dim) -> Node:
+    if depends_on_values(index, x.shape[dim]):  # a look-up fails where PyTorch does
+        return build.gather(x, build.scalar(index, torch.int64), dim % x.rank)
+    return build.squeeze(_narrow(x, dim, index, 1), dim % x.rank)
+
+
+@lowers("diagonal")
+def diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    pair = [dim1 % x.rank, dim2 % x.rank]
+    rows, columns = (x.shape[axis] for axis in pair)
+    row, column = max(-offset, 0), max(offset, 0)
+    count = tidy(Max(Min(rows - row, columns - column), 0))
+    flat = flatten(build.view(x, [*(axis for axis in range(x.rank) if axis not in pair), *pair]), -2)
+    first, step = row * columns + column, columns + 1
+    if is_static(rows, columns) and count:
+        return build.narrow(flat, flat.rank - 1, first, first + (count - 1) * step + 1, step)
+    return build.gather(flat, ops.Add.of(ops.Mul.of(build.iota(count), step), first), flat.rank - 1)
+
+
+@lowers("as_strided")
+def _as_strided(x: Node, shape: Sequence[Dim], strides: Sequence[Dim], storage_offset: Dim = None) -> Node:
+    places = build.scalar(storage_offset or 0, torch.int64)
+    for size, stride in zip(shape, strides, strict=True):
+        places = ops.Add.of(build.unsqueeze(places, places.rank), ops.Mul.of(build.iota(size), stride))
+    return build.gather(flatten(x), places, 0)
 
 
 def _fixed(size: Dim) -> int:

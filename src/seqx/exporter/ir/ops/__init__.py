@@ -26,6 +26,7 @@ from seqx.exporter.ir.ops.binary import (
 from seqx.exporter.ir.ops.caches import CacheWrite, KeyPositions, Keys
 from seqx.exporter.ir.ops.capturing import AtStep, Captured, Put, Take
 from seqx.exporter.ir.ops.checks import Checked
+from seqx.exporter.ir.ops.counts import AfterCounts, Count, Nonzero
 from seqx.exporter.ir.ops.elementwise import (
     Cast,
     Comparison,
@@ -51,6 +52,7 @@ from seqx.exporter.ir.ops.leaves import Constant, Input, Iota, Scalar, Size, Sup
 from seqx.exporter.ir.ops.lookups import Gather, GatherElements, Lookup, ScatterElements
 from seqx.exporter.ir.ops.loops import Body, Group, Recurrence, Result, Scan, Several
 from seqx.exporter.ir.ops.networks import Gru, Lstm, Network, RnnRelu, RnnTanh
+from seqx.exporter.ir.ops.opaque import Opaque, Translation
 from seqx.exporter.ir.ops.ordering import Order
 from seqx.exporter.ir.ops.reductions import (
     AlongAxis,

@@ -1,0 +1,49 @@
+"""Makes sizes of the values that a model computes."""
+
+from typing import Any
+
+import torch
+
+from seqx.exporter.capture.sizes import SYMBOLIC, Sizes
+from seqx.exporter.capture.tensors import Refusal
+from seqx.exporter.capture.tracer import Tracer
+from seqx.exporter.ir import build, ops
+from seqx.exporter.ir.node import Node
+
+
+class Counting(Tracer):
+    def __init__(self, sizes: Sizes, guesses: bool = False) -> None:
+        super().__init__(sizes, guesses)
+        self._counts: dict[Node, Node] = {}  # by the number that each one names
+
+    def counted(self, number: torch.Tensor) -> Any:
+        """The one value of a tensor of integers, which must not be negative, as a size."""
+        with self.building("count"):
+            if self.is_constant(number):
+                return int(self.real(number))
+            if self.running:
+                raise Refusal("has a size that depends on values inside a loop. Use torch.where, or multiply by a mask")
+            node = build.cast(build.reshape(self.read(number), ()), torch.int64)
+            if node not in self._counts:
+                self._counts[node] = ops.Count(self.sizes.new_count(int(self.real(number))))(node)
+            return self.sizes.symint(self._counts[node].op.symbol)  # type: ignore[attr-defined]
+
+    def nonzero(self, x: torch.Tensor) -> Any:
+        if self.is_constant(x):
+            return NotImplemented
+        with self:
+            mask = x if x.dtype is torch.bool else x != 0
+            total = mask.flatten().sum()
+        count = self.sizes.formula(self.counted(total))
+        with self.building("nonzero"):
+            places = ops.Nonzero(count)(self.read(mask)) if x.dim() else build.full(0, (count, 0), torch.int64)
+            return self.wrap(places, self.real(x).nonzero())
+
+    def real(self, value: Any) -> Any:
+        if isinstance(value, SYMBOLIC) and value.node.hint is None:
+            kind: Any = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)]
+            return kind(self.sizes.hint(self.sizes.formula(value)))
+        return super().real(value)
+
+    def read_outputs(self, outputs: list[torch.Tensor]) -> tuple[Node, ...]:
+        return ops.AfterCounts.around([self.read(output) for output in outputs], list(self._counts.values()))
