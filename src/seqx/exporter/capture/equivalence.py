@@ -69,7 +69,7 @@ def proof_for(meaning: Meaning, function: Callable[..., Any], namespaces: list[N
 
 def _calls_on_probes(meaning: Meaning, function: Callable[..., Any], namespaces: list[Namespace]) -> set[Call] | None:
     """None unless it withstands them."""
-    coverage, live, numbers = Coverage(), set[Call](), set[float]()
+    coverage, live, numbers = Coverage(), set[Call](), set[float](meaning.numbers)
 
     def operations(probes: Iterable[Probe], length: int) -> int:
         """How many they ran, or none if one failed."""
@@ -91,16 +91,19 @@ def _calls_on_probes(meaning: Meaning, function: Callable[..., Any], namespaces:
             return None
     for probe in (*meaning.short_probes(_SHORT_LENGTHS[1]), *meaning.long_probes(_SHORT_LENGTHS[-1])):
         _passes(probe, watched)
-    shorter, length = _SHORT_LENGTHS[-1], _FIRST_LONG
+    needed = int(2 * max(numbers, default=0)) + 1
+    if needed > max(meaning.longest, meaning.utmost):
+        return None
+    longest, shorter, length = max(meaning.longest, needed), _SHORT_LENGTHS[-1], _FIRST_LONG
     earlier = operations(meaning.long_probes(shorter), shorter)
     while earlier and (count := operations(meaning.long_probes(length), length)):
         next_count = count * _GROWTH ** math.log(count / earlier, length / shorter)
-        if length == meaning.longest or next_count > _MOST_OPERATIONS:
+        if length == longest or (next_count > _MOST_OPERATIONS and not length < needed <= meaning.utmost):
             undecided = [
                 found for _, found in coverage.open_among(live) if not meaning.excuses(found.op, found.threshold)
             ]
-            return live if not undecided and 2 * max(numbers, default=0) < length else None
-        shorter, length, earlier = length, min(length * _GROWTH, meaning.longest), count
+            return live if not undecided and needed <= length else None
+        shorter, length, earlier = length, min(length * _GROWTH, longest), count
     return None
 
 

@@ -16,6 +16,7 @@ from seqx.calling.namespaces import Namespace, with_builtins
 from seqx.exporter.capture.python_builtins import posing_as
 
 _numbers: ContextVar[set[float]] = ContextVar("numbers")
+_GIVEN_SHAPES = ("view", "reshape", "unflatten", "layer_norm", "rms_norm")  # they fail on any other, and hide nothing
 
 
 def _note(value: Any, kinds: tuple[type, ...] = (int, float)) -> None:
@@ -49,7 +50,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
 
 class _Sizes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for value in tree_leaves((args, kwargs)):
+        for value in () if getattr(func, "__name__", "") in _GIVEN_SHAPES else tree_leaves((args, kwargs)):
             _note(value, (int,))
         result = func(*args, **(kwargs or {}))
         if isinstance(result, torch.Size):

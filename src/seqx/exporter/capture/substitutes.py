@@ -12,12 +12,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from seqx.calling.namespaces import Namespace, model_namespaces, swapped
+from seqx.errors import ExportError
+from seqx.exporter.capture.chunks import search
 from seqx.exporter.capture.equivalence import Proof, proof_for
 from seqx.exporter.capture.geometric_nodes import attend_node, row_by_row, weigh_node
 from seqx.exporter.capture.ledger import Ledger
+from seqx.exporter.capture.packing.functions import keeping_padding
 from seqx.exporter.capture.tracer import Tracer
 from seqx.idioms import corrections, replacements
 from seqx.idioms.encoders import without_shortcuts
+from seqx.idioms.replacements import recurrences
 from seqx.idioms.replacements.entry import Candidate, Replacement
 from seqx.models import geometric
 
@@ -34,7 +38,7 @@ class _Accepted:
 class Substitutes:
     """Finds and judges the candidates. Afterwards, `notes` and `adjustments` cover those that the model called."""
 
-    def __init__(self, code: list[tuple[CodeType, Namespace]]) -> None:
+    def __init__(self, code: list[tuple[CodeType, Namespace]], model: Any = None, example: Any = None) -> None:
         self._namespaces = model_namespaces(code)
         self.notes: dict[str, None] = {}
         self.adjustments: dict[str, None] = {}
@@ -45,6 +49,22 @@ class Substitutes:
         self.plain_namespaces = [
             found.replacement.plain.__globals__ for found in self._accepted.values() if found.proof
         ]
+        self._stepwise = search.stepwise_forms(model, example, self._namespaces) if example else []
+        self.plain_namespaces += recurrences.NAMESPACES if self._stepwise else ()
+        self._refusal: ExportError | None = None
+        self._failed_within = False
+
+    def withdraw(self, refusal: ExportError) -> None:
+        """Prepares to trace as written what was run with chunks of one step. If there is none left, the refusal stands.
+
+        One that arose elsewhere is kept, since the chunks as written would fail first and hide it.
+        """
+        kept = [form for form in self._stepwise if not form.is_own_code]
+        if len(kept) == len(self._stepwise):
+            raise self._refusal or refusal
+        self._stepwise, self._refusal = kept, None if self._failed_within else refusal
+        self.notes.clear()
+        self.adjustments.clear()
 
     def _judge(self, candidate: Candidate) -> _Accepted | None:
         for entry in replacements.ENTRIES:
@@ -65,9 +85,19 @@ class Substitutes:
         ]
         with ExitStack() as stack:
             stack.enter_context(without_shortcuts(model))
+            stack.enter_context(keeping_padding(model, self._namespaces, ledger, tracer))
             for old, new in swaps:
                 stack.enter_context(swapped(model, [*self._namespaces, *self.plain_namespaces], old, new))
+            stack.enter_context(search.installed(self._stepwise, self._step_by_step))
             yield
+
+    def _step_by_step(self, form: search.Stepwise, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.notes[form.note] = None
+        self.adjustments |= dict.fromkeys(form.adjustments)
+        self._failed_within = True
+        result = form.plain(args, kwargs)
+        self._failed_within = False
+        return result
 
     def _call(self, accepted: _Accepted, tracer: Tracer | None, /, *args: Any, **kwargs: Any) -> Any:
         (name, function, _), replacement, proof = accepted.candidate, accepted.replacement, accepted.proof

@@ -44,6 +44,8 @@ class Meaning:
     excuses: Callable[[str, Any], bool] = lambda op, threshold: False  # a test of values that no probe need cross
     # Set for a parallel scan, which must go on gaining levels: its arguments at a length, with no data.
     blanks: Callable[[int], tuple[Tensor, ...]] | None = None
+    utmost: int = 0  # a greater length that is probed if the function's numbers call for it
+    numbers: tuple[int, ...] = ()  # that it may measure positions against, besides those that it is seen to
 
 
 @dataclass(frozen=True)

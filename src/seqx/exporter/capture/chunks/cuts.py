@@ -1,0 +1,96 @@
+"""Sees where a real run cuts time into chunks: it divides the length, strides over it, or splits the time axis.
+
+A width that happens to equal the length looks the same. Only a cut that recurs at another length is one of time.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from seqx.calling.namespaces import Namespace, with_builtins
+from seqx.exporter.capture.location import Site, user_site
+from seqx.exporter.capture.python_builtins import posing_as
+
+
+class Cut(NamedTuple):
+    site: Site
+    size: int
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, length: int, report: Callable[[Cut], None]) -> None:
+        super().__init__()
+        self._length, self._lengths, self._report = length, {length}, report
+
+    def cut(self, size: Any) -> None:
+        if type(size) is int and size > 1:
+            self._lengths.add(self._length + -self._length % size)  # to which the model may now pad
+            self._report(Cut(user_site(), size))
+
+    def _marked(self, size: int) -> int:
+        return _Length(size) if size in self._lengths else size
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if isinstance(result, torch.Size):
+            return torch.Size(map(self._marked, result))
+        if func is Tensor.size:
+            return self._marked(result)
+        if name in ("view", "reshape", "unflatten", "split", "unfold") and args and isinstance(args[0], Tensor):
+            self._note_split(name, args[0].shape, [*args[1:], *(kwargs or {}).values()], result)
+        return result
+
+    def _note_split(self, name: str, before: torch.Size, options: list[Any], result: Any) -> None:
+        if name == "split":
+            axis = options[1] if len(options) > 1 else 0
+            self.cut(options[0] if type(axis) is int and before[axis] in self._lengths else None)
+            return
+        after = result.shape
+        for axis, size in enumerate(before):
+            if size in self._lengths and len(after) > len(before) and after[:axis] == before[:axis]:
+                inner = after[-1] if name == "unfold" else after[axis + 1]
+                self.cut(inner if after[axis] * inner == size else None)
+
+
+_watcher: ContextVar[_Watcher | None] = ContextVar("watcher", default=None)
+
+
+class _Length(int):
+    """The length, or a whole number computed from it."""
+
+
+def _keeping(name: str, divides: bool) -> Callable[..., Any]:
+    def method(self: _Length, *others: Any) -> Any:
+        if divides and (watcher := _watcher.get()):
+            watcher.cut(others[0])
+        result = getattr(int, name)(self, *others)
+        return _Length(result) if type(result) is int and not divides else result
+
+    return method
+
+
+_DIVISIONS = ("floordiv", "truediv", "mod", "divmod")
+for _name in ("add", "radd", "sub", "rsub", "neg", *_DIVISIONS):
+    setattr(_Length, f"__{_name}__", _keeping(f"__{_name}__", _name in _DIVISIONS))
+
+
+def _range(*bounds: Any) -> range:
+    if len(bounds) == 3 and type(bounds[1]) is _Length and (watcher := _watcher.get()):
+        watcher.cut(bounds[2])
+    return range(*bounds)
+
+
+@contextmanager
+def watching_cuts(namespaces: list[Namespace], length: int, report: Callable[[Cut], None]) -> Iterator[None]:
+    watcher = _Watcher(length, report)
+    token = _watcher.set(watcher)
+    try:
+        with with_builtins(namespaces, {"range": posing_as(range, _range)}), watcher:
+            yield
+    finally:
+        _watcher.reset(token)

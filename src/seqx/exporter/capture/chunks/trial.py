@@ -1,0 +1,173 @@
+"""Holds a chunked call to a plain form, under the rules for every replacement.
+
+Where the size of its chunks can be set, most probes use chunks of 2, so that a few steps cross many boundaries.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from seqx.calling.namespaces import Namespace
+from seqx.exporter.capture.chunks.cuts import Cut, watching_cuts
+from seqx.exporter.capture.chunks.doubled import InFloat64
+from seqx.exporter.capture.chunks.knobs import Knob, knobs_of
+from seqx.exporter.capture.chunks.probes import Prober, Values
+from seqx.exporter.capture.chunks.recording import ChunkedCall
+from seqx.exporter.capture.equivalence import proof_for
+from seqx.exporter.capture.ledger import whole_operations
+from seqx.exporter.capture.positions import Position
+from seqx.idioms.replacements.entry import Meaning, Probe
+from seqx.idioms.replacements.layouts import BATCH, TIME
+
+EXACT, NEAR = 1e-8, 2e-5  # the second leaves room for tables that the model rounded to float32
+
+_SMALL_CHUNK = 2
+_USUAL_CHUNKS, _MOST_CHUNKS, _MOST_STEPS = 325, 2100, 2**14 + 2**8  # in a long probe
+_OVERFLOW = 1e100
+
+Plain = Callable[[Values], Any]
+
+
+class _Differs(Exception):
+    pass
+
+
+class Trial:
+    """`cuts` are those of the call that are still to be dealt with."""
+
+    def __init__(self, call: ChunkedCall, cuts: set[Cut], namespaces: list[Namespace]) -> None:
+        self.call, self._cuts, self._namespaces = call, cuts, namespaces
+        self.chunk = max(cut.size for cut in cuts)
+        self._knobs = knobs_of(call)
+        self.numbers = [knob.value for knob in self._knobs if type(knob.value) is float]
+
+    @cached_property
+    def knob(self) -> Knob | None:
+        """The one that sets the size of the chunks: with another value in it, no cut of this size is left."""
+        for knob in (knob for knob in self._knobs if type(knob.value) is int and knob.value == self.chunk):
+            seen: set[Cut] = set()
+            args, kwargs = self.call.arguments.spec.unflatten(Prober(self.call.arguments, False).usual(6))
+            try:
+                with watching_cuts(self._namespaces, 6, seen.add), whole_operations(), InFloat64():
+                    knob.call(self.call.held.function, _SMALL_CHUNK + (self.chunk == _SMALL_CHUNK), args, kwargs)
+            except Exception:  # it sets something else
+                continue
+            if not any(cut.size == self.chunk for cut in seen & self._cuts):
+                return knob
+        return None
+
+    @property
+    def _size(self) -> int:
+        return _SMALL_CHUNK if self.knob else self.chunk
+
+    def run(self, values: Values, size: int | None = None, mode: InFloat64 | None = None) -> Any:
+        args, kwargs = self.call.arguments.spec.unflatten(values)
+        with whole_operations(), mode or InFloat64():
+            if self.knob:
+                return self.knob.call(self.call.held.function, size or self._size, args, kwargs)
+            return self.call.held.function(*args, **kwargs)
+
+    def _tensors(self, result: Any) -> list[Tensor]:
+        leaves = tree_leaves(result)
+        return [layout.leading(leaves[place]) for place, layout in self.call.results.layouts.items()]
+
+    def _results(self, values: Values, size: int | None = None) -> list[Tensor]:
+        return self._tensors(self.run([x.clone() if torch.is_tensor(x) else x for x in values], size))
+
+    def _runs(self, values: Values, size: int | None = None) -> bool:
+        try:
+            self._results(values, size)
+        except Exception:  # each rejects a size in its own way
+            return False
+        return True
+
+    @cached_property
+    def _survey(self) -> tuple[list[int], set[int]]:
+        values, mode = Prober(self.call.arguments, False).usual(2 * self._size), InFloat64()
+        self.run(values, mode=mode)
+        return [place for place in self.call.arguments.layouts if id(values[place]) not in mode.read], mode.sizes
+
+    @property
+    def unread(self) -> list[int]:
+        """The places of the tensors that it is handed and never looks at."""
+        return self._survey[0]
+
+    def prober(self, narrow: bool) -> Prober:
+        return Prober(self.call.arguments, narrow, self.unread)
+
+    @cached_property
+    def narrows(self) -> bool:
+        """Whether it takes narrow tensors, on which long probes are cheap."""
+        return self._runs(self.prober(True).usual(2 * self._size))
+
+    @cached_property
+    def needs_whole_chunks(self) -> bool:
+        return not self._runs(self.prober(self.narrows).usual(self.chunk + 1), self.chunk)
+
+    def example(self) -> tuple[Values, list[Tensor]]:
+        """Arguments and their results, by which to choose among plain forms."""
+        values = self.prober(self.narrows).usual(max(4, self._size) if self.needs_whole_chunks else 4)
+        return values, self._results(values)
+
+    def holds(self, plain: Plain, tolerance: float, may_narrow: bool = True) -> bool:
+        """The probes are compared here, and handed on only so that what they cross is counted."""
+        if any(BATCH not in layout.shape for layout in self.call.results.layouts.values()):
+            return False
+        size, spare = self._size, int(not self.needs_whole_chunks)
+        prober, wide = self.prober(self.narrows and may_narrow), self.prober(False)
+
+        def agreed(source: Prober, rows: Sequence[Values], chunk: int = size) -> Iterator[Probe]:
+            got = self._results(values := source.batch(rows), chunk)
+            # Where the original overflows it has no answer, and what it crossed there shows nothing.
+            valid = torch.stack([(x.abs() < _OVERFLOW).reshape(len(rows), -1).all(1) for x in got]).all(0)
+            if valid.all():
+                pairs = zip(got, self._tensors(plain(values)), self.call.results.layouts.values(), strict=True)
+                if not all(agree(x, y, tolerance, TIME in layout.shape) for x, y, layout in pairs):
+                    raise _Differs
+                yield Probe(tuple(values), {"size": Position(chunk)})
+            elif valid.any():
+                yield from agreed(source, [row for row, keep in zip(rows, valid, strict=True) if keep], chunk)
+
+        @cache
+        def linear() -> list[int]:
+            return prober.linear_places(lambda values: self._tensors(plain(values))[0].abs().max().item())
+
+        @cache
+        def short(length: int) -> list[Probe]:
+            steps = length * size if not spare else length if length < 9 else size + 7
+            if not (probes := list(agreed(prober, [prober.usual(steps)]))):
+                raise _Differs
+            if length == 2:  # at the model's own chunk size, and at its own widths
+                probes += agreed(prober, prober.lasting(2 * self.chunk + 3 * spare)[:2], self.chunk)
+                probes += agreed(wide, wide.lasting(2 * size + spare)[:2])
+            elif length != 3:
+                for rows in prober.extreme(steps, linear(), shared_too=length == 4):
+                    probes += agreed(prober, rows)
+            return probes
+
+        @cache
+        def long(chunks: int) -> list[Probe]:
+            return list(agreed(prober, prober.lasting(chunks * size + spare)))
+
+        most = min(_MOST_CHUNKS, _MOST_STEPS // size)
+        meaning = Meaning(short, long, min(_USUAL_CHUNKS, most // 2), (), utmost=most, numbers=(*self._counts(),))
+        return bool(proof_for(meaning, lambda *values, size: self.run(list(values), size), self._namespaces))
+
+    def _counts(self) -> Iterable[int]:
+        """Any whole number within its reach, other than a size, may count chunks where no position meets it."""
+        sizes = {self.chunk, *self._survey[1]}
+        return (abs(int(knob.value)) for knob in self._knobs if type(knob.value) is int and knob.value not in sizes)
+
+
+def agree(got: Tensor, wanted: Tensor, tolerance: float = EXACT, by_step: bool = False) -> bool:
+    """Each row, and each of its steps, on its own scale. A last state may be off by what a step of padding adds."""
+    if got.shape != wanted.shape:
+        return False
+    shape = (len(got), got.shape[1] if by_step else 1, -1)
+    got, wanted = got.double().reshape(shape), wanted.double().reshape(shape)
+    scale = wanted.abs().amax(2, keepdim=True).clamp(min=0 if by_step else 0.1)
+    return bool(((got - wanted).abs() <= tolerance * scale + 1e-13 * scale.amax(1, keepdim=True)).all())
