@@ -7,7 +7,8 @@ from seqx.deploy.folder import copy_templates, write_readme
 from seqx.deploy.model import Model
 from seqx.errors import InputError
 
-NPM_PACKAGES = {"@huggingface/tokenizers": "0.2.0", "onnxruntime-web": "1.31.1"}
+NPM_PACKAGES = {"@huggingface/jinja": "0.5.11", "@huggingface/tokenizers": "0.2.0", "onnxruntime-web": "1.31.1"}
+_MODULES = ("seqx", "check", "sampling", "generate", "text", "chat", "page")
 
 
 def write(model: Model, folder: Path) -> list[str]:
@@ -17,7 +18,7 @@ def write(model: Model, folder: Path) -> list[str]:
     if halves := [spec.name for group in groups for spec in group if spec.dtype == "float16"]:
         raise InputError(f"{halves[0]} is float16, which the web module does not drive. Export it as float32.")
     model.copy_to(folder)
-    copy_templates(folder, "web/seqx.js", "web/check.js", "web/generate.js", "web/page.js", "web/index.html")
+    copy_templates(folder, *(f"web/{name}.js" for name in _MODULES), "web/index.html")
     project = {"private": True, "type": "module", "dependencies": NPM_PACKAGES}
     (folder / "package.json").write_text(json.dumps(project, indent=2) + "\n", encoding="utf-8")
     write_readme(folder, "web", f"web-{model.usage}")

@@ -1,4 +1,5 @@
 // Continues token ids with a language model.
+import { sampler } from "./sampling.js";
 
 const PIECE = 64; // steps of a prompt in one call, each of which gets a whole row of logits
 
@@ -10,39 +11,35 @@ export function logitsOf({ streamable, inputs, outputs }) {
   return outputs.find((spec) => spec.logits && only(spec.shape.slice(0, -1), ["batch", "time", 1]));
 }
 
-/** Yields up to `maxTokens` ids, each below `vocabulary`. It ends at an end token or the length limit. */
-export async function* generate(model, prompt, { maxTokens = 200, temperature = 0, vocabulary = Infinity } = {}) {
-  const { manifest } = model;
+/** Feeds some ids of one sequence, and gives the scores of the next token. */
+export async function scoresAfter({ manifest }, stream, ids) {
   const [input, logits] = [manifest.inputs[0], logitsOf(manifest)];
-  if (!logits) throw new Error("Generation needs a language model that streams.");
-  if (!prompt.length) throw new RangeError("The prompt is empty.");
-  if (!(temperature >= 0)) throw new RangeError("The temperature must be at least 0.");
-  const width = logits.shape.at(-1);
-  const usable = Math.min(width, input.vocabulary ?? width, vocabulary);
   const piece = manifest.step_batch ? 1 : PIECE;
-  const stream = model.stream();
-  let ids = Array.from(prompt);
-  for (let made = 0; made < maxTokens; made++) {
-    let scores;
-    for (let at = 0; at < ids.length; at += piece) {
-      // A step file has a fixed batch, which copies of the one row fill.
-      const rows = Array(stream.batch).fill(ids.slice(at, at + piece));
-      scores = (await stream.feed({ [input.name]: rows.flat() }))[logits.name].data;
-    }
-    ids = [choose(scores.subarray(-width).subarray(0, usable), temperature)];
-    if (manifest.end_tokens?.includes(ids[0])) return;
-    yield ids[0];
-    if (stream.steps === manifest.max_length) return;
+  let scores;
+  for (let at = 0; at < ids.length; at += piece) {
+    // A step file has a fixed batch, which copies of the one row fill.
+    const rows = Array(stream.batch).fill(ids.slice(at, at + piece));
+    scores = (await stream.feed({ [input.name]: rows.flat() }))[logits.name].data;
   }
+  return scores.subarray(-logits.shape.at(-1)).subarray(0, input.vocabulary ?? Infinity);
 }
 
-// The best score after Gumbel noise is a sample from the softmax.
-function choose(scores, temperature) {
-  let [best, bestScore] = [0, -Infinity];
-  for (let id = 0; id < scores.length; id++) {
-    const score = temperature ? scores[id] / temperature - Math.log(-Math.log(Math.random())) : scores[id];
-    if (Number.isNaN(score)) throw new Error("The model's scores hold NaN.");
-    if (score > bestScore) [best, bestScore] = [id, score];
+/**
+ * Yields up to `maxTokens` ids, each below `vocabulary`. It ends at an end token or the length limit.
+ * A `stream` must have seen a start of the prompt, and not all of it. The other options are those of `sampler`.
+ */
+export async function* generate(model, prompt, { maxTokens = 200, vocabulary = Infinity, stream, ...sampling } = {}) {
+  const { manifest } = model;
+  if (!logitsOf(manifest)) throw new Error("Generation needs a language model that streams.");
+  if (!prompt.length) throw new RangeError("The prompt is empty.");
+  const [choose, ids] = [sampler(sampling), Array.from(prompt, Number)];
+  stream ??= model.stream();
+  for (let made = 0; made < maxTokens; made++) {
+    const scores = await scoresAfter(model, stream, ids.slice(stream.steps));
+    const id = choose(scores.subarray(0, vocabulary), ids);
+    if (manifest.end_tokens?.includes(id)) return;
+    ids.push(id);
+    yield id;
+    if (stream.steps === manifest.max_length) return;
   }
-  return best;
 }
