@@ -55,7 +55,8 @@ class Chat:
         defaults = {name: value for name, value in manifest.chat.sampling.items() if name in known}
         self._sampler = Sampler(**defaults | {name: value for name, value in sampling.items() if value is not None})
         self._codec = Tokenizer(tokenizer or tokenizer_path(self.session.path))
-        self._stop_ids |= special_stops(manifest, self._codec, self._stop_texts)
+        closing = manifest.chat.special_tokens.get("eos_token", "")
+        self._stop_ids |= special_stops(manifest, self._codec, [*self._stop_texts, closing])
         self._scorer, self._stream = Scorer(self.session, self._codec), self.session.stream()
         self._template = ChatTemplate(manifest.chat, self._codec, variables or {})
         if system is not None:

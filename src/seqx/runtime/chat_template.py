@@ -20,8 +20,10 @@ class ChatTemplate:
     """
 
     def __init__(self, settings: ChatSettings, codec: Tokenizer, variables: Mapping[str, Any]) -> None:
-        from seqx.runtime.sandbox import compile_template
-
+        try:
+            from seqx.runtime.sandbox import compile_template
+        except ImportError as error:
+            raise InputError("A chat needs the jinja2 package. Run `pip install jinja2`.") from error
         self._render, self._variables = compile_template(settings.template), {**settings.special_tokens, **variables}
         special, ordinary = codec.added_tokens(special=True), codec.added_tokens(special=False)
         # Some models mark their turns with tokens that are not special. Other added tokens are just words.

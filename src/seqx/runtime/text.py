@@ -21,7 +21,7 @@ def tokenizer_path(model: PathLike) -> Path:
     return Path(model).with_suffix(".tokenizer.json")
 
 
-def read_text(path: PathLike, most_characters: int = -1) -> str:
+def read_text(path: PathLike, most_characters: int = -1, complaint: str = "") -> str:
     try:
         with Path(path).open(encoding="utf-8-sig") as file:
             text = file.read(most_characters)
@@ -30,7 +30,7 @@ def read_text(path: PathLike, most_characters: int = -1) -> str:
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it as that.")
+        raise InputError(complaint or f"{path} is not UTF-8 text. Save it as that.")
     return text
 
 
