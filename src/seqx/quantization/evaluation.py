@@ -9,6 +9,7 @@ import numpy as np
 from seqx.errors import InputError
 from seqx.parity.comparison import Difference, compare
 from seqx.parity.criteria import Budget
+from seqx.parity.perplexity import losses
 from seqx.parity.runs import run_simply
 from seqx.parity.schedule import Probe
 from seqx.quantization.passes import Piece
@@ -94,11 +95,8 @@ def fails_the_check(session: Session, probes: Sequence[Probe], budget: Budget) -
 
 def perplexity(results: Iterable[Piece], output: int, targets: np.ndarray) -> float:
     """A piece whose logits are for its last step alone counts for that step."""
-    losses = []
+    found = []
     for piece in results:
         logits = piece.values[output]
-        wanted = targets[piece.rows, piece.steps.stop - logits.shape[1] : piece.steps.stop]
-        shifted = logits - logits.max(-1, keepdims=True)
-        chosen = np.take_along_axis(shifted, wanted[..., None], -1)[..., 0]
-        losses.append((np.log(np.exp(shifted).sum(-1)) - chosen).ravel())
-    return float(np.exp(np.concatenate(losses).mean(dtype=np.float64)))
+        found.append(losses(logits, targets[piece.rows, piece.steps.stop - logits.shape[1] : piece.steps.stop]).ravel())
+    return float(np.exp(np.concatenate(found).mean(dtype=np.float64)))

@@ -141,14 +141,16 @@ class _Quantization:
             self.progress("Measuring the error")
             session = Session(self.draft, threads=self.threads)
             accuracy = self._accuracy(session, samples)
-            worst = max(accuracy.held_out, accuracy.random, *accuracy.drift, key=lambda e: e.share)
+            measured = accuracy.held_out, accuracy.other_text, accuracy.random, *accuracy.drift
+            worst = max(filter(None, measured), key=lambda errors: errors.share)
             share, reason = worst.share, f"The best that it reached is: {worst}."
             if share <= 1:
                 if not (objection := self._objection(session, out)):
                     return plan, accuracy, session
                 share, reason, worst = 1.5, objection, accuracy.random
             del session  # it may hold the draft's weights open
-            probe = samples.random if worst is accuracy.random else samples.held_out
+            texts = samples.other if samples.other and worst is accuracy.other_text else samples.held_out
+            probe = samples.random if worst is accuracy.random else texts
             harm = harm or candidates.harm(first, self._shortened(probe, 2, _SENSITIVITY_STEPS), self.budget)
             better = promoted(candidates.layers, first, plan, harm, _AIM / share)
             if better == plan:
@@ -184,7 +186,8 @@ class _Quantization:
             return errors_along(self.manifest, self.budget, got, expected, size, parts)
 
         steps = batch_and_length(self.manifest, samples.long)[1]
-        return Accuracy(errors(samples.held_out)[0], errors(samples.random)[0], tuple(errors(samples.long, 4)), steps)
+        held_out, random, drift = errors(samples.held_out)[0], errors(samples.random)[0], errors(samples.long, 4)
+        return Accuracy(held_out, random, tuple(drift), steps, errors(samples.other)[0] if samples.other else None)
 
     def _perplexity(self, session: Session, samples: Samples) -> Change | None:
         places = language_model(self.manifest)

@@ -26,6 +26,7 @@ class Accuracy:
     random: Errors
     drift: tuple[Errors, ...]  # over each quarter of one long sequence
     drift_steps: int
+    other_text: Errors | None = None  # for a language model that was given data: on text that it wrote itself
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class QuantizationReport:
             "Layers": ", ".join(f"{n} at {name}" for n, name in zip(counts, _FORMATS.values(), strict=True) if n),
             "Budget": f"{self.budget.amount}, met",
             "Held out": f"{accuracy.held_out}, on {self.data}",
+            **({"Other text": f"{accuracy.other_text}, on the model's own"} if accuracy.other_text else {}),
             "Random inputs": str(accuracy.random),
             "Drift": f"{', '.join(f'{error:.2g}' for error in drift)}, by quarter of {accuracy.drift_steps} steps",
         }

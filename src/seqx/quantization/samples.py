@@ -7,12 +7,13 @@ import numpy as np
 
 from seqx.errors import InputError
 from seqx.parity.probes import draw, draw_special
+from seqx.quantization.own_text import written_by
 from seqx.quantization.passes import Inputs, batch_and_length
 from seqx.runtime.files import read_arrays
 from seqx.runtime.inputs import along, read_chunk, require_ids, select
 from seqx.runtime.manifest import BATCH, TIME, Input, Manifest
 from seqx.runtime.session import Session
-from seqx.runtime.text import Tokenizer
+from seqx.runtime.text import Tokenizer, read_text
 
 DRIFT_STEPS = 4096
 
@@ -31,6 +32,7 @@ class Samples:
     random: Inputs  # of the kind that `check` draws
     long: Inputs  # one row, for drift
     targets: np.ndarray | None = None  # for text, the token that follows each held-out one
+    other: Inputs | None = None  # where data was given, held-out text that the model wrote
 
 
 def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool) -> Samples:
@@ -38,25 +40,31 @@ def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool)
     manifest = session.manifest
     window = _fitted(manifest, _WINDOW)
     rows = _MANY_ROWS if thorough and not manifest.step_batch else _FEW_ROWS
-    ids = targets = None
+    ids = targets = other = None
+    parts: list[Inputs] = []
     if data is not None and data.suffix.lower() in (".npz", ".npy"):
         source, (calibration, held_out) = str(data), _halves(manifest, _arrays(manifest, data))
-    else:
-        if data is not None:
-            source, windows = str(data), _text_windows(manifest, data, tokenizer, window)
-            ids, targets = windows[:, :-1], windows[-(-len(windows) * 2 // 3) :, 1:]
-        elif session.streamable and language_model(manifest):
-            source, ids = "the model's own text", _sample(session, rows, window)
-        else:
-            source = "random inputs"
-        inputs = _like_the_example(manifest, rows, window) if ids is None else _with_ids(manifest, ids)
-        cut = -(-batch_and_length(manifest, inputs)[0] * 2 // 3)
-        calibration, held_out = (select(manifest, inputs, slice(None), part) for part in (slice(cut), slice(cut, None)))
+        parts.append(calibration)
+    elif data is not None:
+        source, windows = str(data), _text_windows(manifest, data, tokenizer, window)
+        ids, targets = windows[:, :-1], windows[-(-len(windows) * 2 // 3) :, 1:]
+        calibration, held_out = _thirds(manifest, _with_ids(manifest, ids))
+        parts.append(calibration)
+    # One source of text, however long, says little about any other. So the model's own is always used too.
+    if session.streamable and (places := language_model(manifest)):
+        own = written_by(session, places, tokenizer, (2 * rows, _fitted(manifest, _WINDOW // 2)), _SEED)
+        calibration, other = _thirds(manifest, _with_ids(manifest, own))
+        parts.append(calibration)
+        if data is None:
+            source, ids, held_out, other = "the model's own text", own, other, None
+    elif data is None:
+        source, (calibration, held_out) = "random inputs", _thirds(manifest, _like_the_example(manifest, rows, window))
+        parts.append(calibration)
     length = _fitted(manifest, DRIFT_STEPS)
     long = draw(manifest, 1, length, _SEED) if ids is None else _with_ids(manifest, np.resize(ids[::-1], (1, length)))
     # Some noise among the calibration data keeps the rounding from fitting that data alone.
     noise, random = (draw(manifest, 4, _fitted(manifest, _WINDOW // 2), _SEED + shift) for shift in (1, 2))
-    return Samples(source, (calibration, noise), held_out, random, long, targets)
+    return Samples(source, (*parts, noise), held_out, random, long, targets, other)
 
 
 def language_model(manifest: Manifest) -> tuple[int, int] | None:
@@ -96,40 +104,12 @@ def _with_ids(manifest: Manifest, ids: np.ndarray) -> list[np.ndarray]:
     return inputs
 
 
-def _sample(session: Session, rows: int, length: int) -> np.ndarray:
-    """Text that the model writes is the nearest thing to its training data that the file holds."""
-    manifest, rng = session.manifest, np.random.default_rng(_SEED)
-    place, scores = language_model(manifest) or (0, 0)
-    batch = manifest.step_batch or min(rows, manifest.max_batch or rows)
-    texts = []
-    for seed in range(-(-rows // batch)):
-        inputs, stream = [array.copy() for array in draw(manifest, batch, length, _SEED + seed)], session.stream(batch)
-        for step in range(length - 1):
-            result = stream.feed(*select(manifest, inputs, slice(step, step + 1)))
-            logits = (result[scores] if isinstance(result, tuple) else result)[:, -1]
-            with np.errstate(invalid="ignore"):
-                running = np.exp(logits - logits.max(-1, keepdims=True)).cumsum(-1)
-            chosen = (running < running[:, -1:] * rng.random((batch, 1), np.float32)).sum(-1)
-            moving = chosen != inputs[place][:, step]  # a model stuck on one token gets a random one instead
-            inputs[place][moving, step + 1] = chosen[moving]
-        texts.append(inputs[place])
-    return np.concatenate(texts)[:rows]
-
-
 def _text_windows(manifest: Manifest, path: Path, tokenizer: Path, window: int) -> np.ndarray:
     """At least three rows, each a window and the token after it."""
     place = _token_input(manifest)
     if place is None:
         raise InputError(f"This model takes no tokens, so {path} must be a .npz file of its inputs.")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MOST_CHARACTERS)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InputError(f"{path} is neither UTF-8 text nor a .npz file. Save it as one of those.")
+    text = read_text(path, _MOST_CHARACTERS, f"{path} is neither UTF-8 text nor a .npz file. Save it as one of those.")
     ids = np.array(Tokenizer(tokenizer).encode(text), np.int64)
     if len(ids) < (fewest := max(_FEWEST_TOKENS, 3 * manifest.min_length + 3)):
         raise InputError(f"{path} holds {len(ids)} tokens, and at least {fewest} are needed.")
@@ -182,6 +162,12 @@ def _as_rows(manifest: Manifest, arrays: list[np.ndarray], length: int) -> tuple
     windows = [select(manifest, arrays, slice(start, start + window)) for start in starts]
     parts = zip(manifest.inputs, zip(*windows, strict=True), strict=True)
     return [np.concatenate(rows, spec.shape.index(BATCH)) for spec, rows in parts], count, window
+
+
+def _thirds(manifest: Manifest, inputs: Inputs) -> tuple[Inputs, Inputs]:
+    """The first two thirds of the rows, and the last."""
+    cut = -(-batch_and_length(manifest, inputs)[0] * 2 // 3)
+    return select(manifest, inputs, slice(None), slice(cut)), select(manifest, inputs, slice(None), slice(cut, None))
 
 
 def _halves(manifest: Manifest, inputs: Inputs) -> tuple[Inputs, Inputs]:
