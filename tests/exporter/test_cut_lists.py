@@ -190,9 +190,9 @@ def test_a_stacked_list_may_be_repeated(tmp_path):
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 8])
-def test_a_cut_shorter_than_the_example_is_refused(count, tmp_path):
-    with pytest.raises(seqx.SeqxError):
-        seqx.export(model_of(appended, CUTS["last"], count), (noise(2, 9, 5),), tmp_path / "m.onnx")
+def test_a_cut_shorter_than_the_example_is_the_least_length(count, tmp_path):
+    manifest = export_and_compare(model_of(appended, CUTS["last"], count), noise(2, 50, 5), tmp_path / "m.onnx", False)
+    assert (manifest.min_length, manifest.max_length) == (count, None)
 
 
 def test_a_list_that_outlives_the_export_is_a_plain_one_again(tmp_path):

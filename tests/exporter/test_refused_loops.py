@@ -54,10 +54,10 @@ def stops_with_a_list(m, x):
     return torch.stack([x_t * gain for x_t, gain in zip(x.unbind(1), [2] * 5000, strict=False)], 1)
 
 
-@refused("while")
+@refused("one length alone")
 def loops_with_while(m, x):
     t, h = 0, 0
-    while t < x.shape[1]:
+    while t != x.shape[1]:
         t, h = t + 1, h + x[:, t]
     return h
 
@@ -72,17 +72,12 @@ def uses_math_on_the_step(m, x):
     return torch.stack([x[:, t] * math.cos(t) for t in range(x.shape[1])], 1)
 
 
-@refused("symbolic")
+@refused("one length alone")
 def fixes_the_length(m, x):
     return torch.stack([x[:, t] for t in range(int(x.shape[1]))], 1)
 
 
-@refused("symbolic")
-def loops_over_the_batch(m, x):
-    return torch.stack([x[row] for row in range(x.shape[0])])
-
-
-@refused("symbolic")
+@refused("one length alone")
 def spaces_the_steps_evenly(m, x):
     return x + torch.linspace(0, 1, x.shape[1])[:, None]
 
@@ -95,12 +90,7 @@ def breaks(m, x):
 
 @refused("cumsum")
 def growing_slice(m, x):
-    return torch.stack([x[:, : t + 1].sum(1) for t in range(x.shape[1])], 1)
-
-
-@refused("Stack")
-def sums_the_list(m, x):
-    return sum([x[:, t] for t in range(x.shape[1])])
+    return torch.stack([x[:, : t + 1].softmax(1)[:, -1] for t in range(x.shape[1])], 1)
 
 
 @refused("passed in|pass it in")
@@ -117,7 +107,7 @@ def draws_noise(m, x):
 @pytest.mark.parametrize(("function", "advice"), REFUSED)
 def test_refusal_names_the_line_and_the_fix(function, advice, tmp_path):
     with pytest.raises(seqx.ExportError, match=advice) as caught:
-        seqx.export(Lambda(function, h0=noise(5)), (noise(2, 9, 5),), tmp_path / "m.onnx")
+        seqx.export(Lambda(function, h0=noise(5)), (noise(2, 9, 5),), tmp_path / "m.onnx", max_length=60)
     assert "test_refused_loops.py:" in str(caught.value)
     assert not list(tmp_path.iterdir())
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from seqx.exporter.capture.loops.step_index import Step
 from seqx.exporter.capture.loops.step_lists import Watched
-from seqx.exporter.capture.loops.steps import LoopRunner, Step, Steps
+from seqx.exporter.capture.loops.steps import LoopRunner, Steps
 from seqx.exporter.capture.tensors import Traced
 
 _REDUCE = functools.reduce
@@ -17,19 +18,24 @@ _REDUCE = functools.reduce
 
 def symbolic_builtins(runner: LoopRunner) -> dict[str, Any]:
     def steps_of(items: Any) -> Any:
-        is_sequence = isinstance(items, Traced) and items.dim() and runner.follows_time(items.shape[0])
-        return items.unbind(0) if is_sequence else items
+        if isinstance(items, Watched) and (steps := runner.as_steps(items)) is not None:
+            return steps
+        return items.unbind(0) if isinstance(items, Traced) and items.dim() else items
 
     def any_range(*bounds: Any) -> Any:
         if any(isinstance(bound, Step) for bound in bounds):
             runner.tracer.refuse("has an inner loop that grows with the step. Carry a running value, or use cumsum")
-        if not any(map(runner.follows_time, bounds)):
-            return range(*bounds)
-        start, stop, stride = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        if any(map(runner.varies, bounds)):
+            start, stop, stride = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        else:
+            fixed = range(*bounds)
+            start, stop, stride = fixed.start, fixed.stop, fixed.step
+            if stride not in (1, -1) or not runner.captures((stop - start) * stride, walks_a_tensor=False):
+                return fixed
         if stride not in (1, -1):
-            runner.tracer.refuse("loops over time in strides. Loop over single steps; seqx makes that fast")
+            runner.tracer.refuse("loops in strides. Loop over single steps; seqx makes that fast")
         count = (stop - start) * stride
-        if isinstance(count, int):
+        if isinstance(count, int) and runner.varies(start):
             return [start + stride * step for step in range(count)]
         return Steps(runner, count, lambda step: (step if stride == 1 else -step) + start)
 
@@ -48,6 +54,8 @@ def symbolic_builtins(runner: LoopRunner) -> dict[str, Any]:
         if (unzipped := runner.lists.unzipped(iterables, **options)) is not None:
             return unzipped
         columns = list(map(steps_of, iterables))
+        if not all(isinstance(column, Steps) for column in columns):
+            columns = [c.unrolled() if isinstance(c, Steps) and c.is_fixed else c for c in columns]
         if not any(isinstance(column, Steps) for column in columns):
             return zip(*columns, **options)  # noqa: B905
         if not all(isinstance(column, Steps) for column in columns):
@@ -90,6 +98,8 @@ def _sum(items: Any, start: Any = 0) -> Any:
 
 
 def _of_plain_type(value: Any) -> Any:
+    if isinstance(value, Steps) and value.is_fixed:
+        value.runner.tracer.refuse("asks for the type of a sequence of steps")  # so that it becomes a plain one
     return 0 if isinstance(value, torch.SymInt | Step) else 0.0 if isinstance(value, torch.SymFloat) else value
 
 

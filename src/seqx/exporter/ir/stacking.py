@@ -17,12 +17,41 @@ def stack(roots: Sequence[Node], given: dict[Node, Node], count: Dim) -> list[No
     varying = dependents(nodes, given)
     for node in nodes:
         if node in varying and node not in given:
-            flags = [arg in given for arg in node.args]
-            if not node.op.can_stack(node, flags):
-                return None
+            args, flags = [given.get(arg, arg) for arg in node.args], [arg in given for arg in node.args]
             with coming_from(node.origin):
-                given[node] = node.op.stack(node, [given.get(arg, arg) for arg in node.args], flags, count)
+                if (stacked := _stacked(node, args, flags, count)) is None:
+                    return None
+            given[node] = stacked
     return [given.get(root) or build.broadcast(root, (count, *root.shape)) for root in roots]
+
+
+def _stacked(node: Node, args: Sequence[Node], flags: Sequence[bool], count: Dim) -> Node | None:
+    if scan := node.as_(ops.Scan):
+        return stack_scan(scan, args, flags, count)
+    if network := node.as_(ops.Network):
+        return _stack_network(network, node, args, flags, count)
+    if node.is_(ops.Result) and args[0].is_(ops.Group):
+        return node.op(*args)
+    return node.op.stack(node, args, flags, count) if node.op.can_stack(node, flags) else None
+
+
+def _stack_network(op: ops.Network, node: Node, args: Sequence[Node], flags: Sequence[bool], count: Dim) -> Node | None:
+    """The cases join its batch, which is the last axis but one of every sequence and state."""
+
+    def merged(new: Node, old: Node) -> Node:
+        *steps, batch, width = old.shape
+        cases = build.move_axis(build.broadcast(new, (count, *old.shape)), 0, len(steps))
+        return build.reshape(cases, (*steps, count * batch, width))
+
+    def parted(new: Node, old: Node) -> Node:
+        *steps, batch, width = old.shape
+        return build.move_axis(build.reshape(new, (*steps, count, batch, width)), len(steps), 0)
+
+    (x, weights, past), (old_x, _, old_past) = op.parts(args), op.parts(node.args)
+    if any(op.parts(flags)[1]):
+        return None
+    results = build.results(op(merged(x, old_x), *weights, *map(merged, past, old_past)))
+    return ops.Group()(*map(parted, results, build.results(node)))
 
 
 def stack_scan(scan: ops.Scan, args: Sequence[Node], stacked: Sequence[bool], count: Dim) -> Node | None:

@@ -11,7 +11,7 @@ from functools import reduce
 import torch
 
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import BATCH, product
+from seqx.exporter.ir.dims import BATCH, is_static, product
 from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph
 from seqx.ops.signatures import LINEAR_RECURRENCE, MULTI_HEAD_SCAN, SELECTIVE_SCAN
@@ -31,13 +31,13 @@ def fuse_linear_recurrences(graph: Graph) -> Graph:
         a, b, initial = node.args
         # Keep the other axes in the order in which `b` lies in memory.
         memory = build.unviewed(b)[1]
-        batch = b.shape.index(BATCH)
-        order = (batch, 0, *sorted(set(range(1, b.rank)) - {batch}, key=lambda axis: memory[axis] or 0))
         layout = _Layout(b.shape)
-        decays, drives = (layout.gather(x, [batch], [0], order[2:]) for x in (a, b))
-        state = layout.gather(build.unsqueeze(initial, 0), [batch], order[2:])
+        rows = layout.rows
+        channels = sorted(set(range(1, b.rank)) - {*rows}, key=lambda axis: memory[axis] or 0)
+        decays, drives = (layout.gather(x, rows, [0], channels) for x in (a, b))
+        state = layout.gather(build.unsqueeze(initial, 0), rows, channels)
         states, last = build.results(ops.Fused.of(LINEAR_RECURRENCE, a=decays, b=drives, past=state))
-        return ops.Group()(layout.scatter(states, order), layout.scatter_state(last, (batch, *order[2:])))
+        return ops.Group()(layout.scatter(states, [*rows, 0, *channels]), layout.scatter_state(last, rows + channels))
 
     return graph.rewrite(rule)
 
@@ -47,6 +47,9 @@ class _Layout:
 
     def __init__(self, shape: tuple[object, ...]) -> None:
         self.shape = shape
+        # The op's batch. A recurrence along a fixed axis, such as frequency, has time among its rows.
+        varying = [axis for axis, size in enumerate(shape) if not is_static(size)]
+        self.rows = varying if is_static(shape[0]) else [shape.index(BATCH)]
 
     def gather(self, x: Node, *groups: Sequence[int]) -> Node:
         """One axis for each group of axes, at their full sizes."""
@@ -105,7 +108,7 @@ def _match_readout(node: Node) -> dict[Node, Node]:
         return {}
     source, axes = build.unviewed(states[0])
     loop, state_axis = source.args[0], axes[axis]
-    if state_axis is None or state_axis == 0 or source.shape[state_axis] == BATCH:
+    if state_axis is None or state_axis == 0 or state_axis in _Layout(source.shape).rows:
         return {}
     readout = [build.undo_view(factor, axes, source.rank) for factor in factors if factor is not states[0]]
     with coming_from(loop.origin):
@@ -117,13 +120,14 @@ def _match_readout(node: Node) -> dict[Node, Node]:
 
 def _fuse(loop: Node, n: int, C: Node) -> tuple[Node, Node] | None:
     a, b, initial = loop.args
-    rank, batch, layout = b.rank, b.shape.index(BATCH), _Layout(b.shape)
-    channels = sorted(_support(b) - {0, batch, n})
+    rank, layout = b.rank, _Layout(b.shape)
+    batch = layout.rows
+    channels = sorted(_support(b) - {0, *batch, n})
     decay, axes = build.unviewed(build.unexpanded(a))
     if not decay.is_(ops.Exp):
         return None
     exponent = _factors(build.view(decay.args[0], axes))
-    steps = [factor for factor in exponent if _support(factor) & {0, batch}]
+    steps = [factor for factor in exponent if _support(factor) & {0, *batch}]
 
     def opens(part: Node) -> bool:
         mixed = n in _support(part) and not _support(part).isdisjoint(channels)
@@ -138,14 +142,15 @@ def _fuse(loop: Node, n: int, C: Node) -> tuple[Node, Node] | None:
     B = _product([factor for factor in drive if n in _support(factor)], rank)
     x = _product([factor for factor in drive if n not in _support(factor)], rank)
     heads = [axis for axis in channels if axis in _support(dt, A, B, C)]
-    rows, initial = ([batch], [0]), build.unsqueeze(initial, 0)
+    rows, initial = (batch, [0]), build.unsqueeze(initial, 0)
     if n in _support(dt):
         return None
-    if n not in _support(A) and len(channels) == 2 and len(heads) == 1:
+    if n not in _support(A) and len(channels) == 2 and len(heads) == 1 and len(batch) <= 1:
         inner = [axis for axis in channels if axis not in heads]
         signature, state_groups, x = MULTI_HEAD_SCAN, [heads, [n], inner], layout.gather(x, *rows, heads, inner)
         dt, A = layout.gather(dt, *rows, heads), layout.gather(A, heads)
-        B, C = _in_groups([build.view(part, [batch, 0, *heads, n]) for part in (B, C)], (*x.shape[:2], b.shape[n]))
+        order = [batch[0] if batch else None, 0, *heads, n]
+        B, C = _in_groups([build.view(part, order) for part in (B, C)], (*x.shape[:2], b.shape[n]))
         channels = heads + inner
     elif _support(B, C).isdisjoint(channels):
         signature, state_groups = SELECTIVE_SCAN, [[n], channels]
@@ -155,12 +160,12 @@ def _fuse(loop: Node, n: int, C: Node) -> tuple[Node, Node] | None:
         return None
     softplus, zeros = dt.is_(ops.Softplus), build.full(0, dt.shape[-1:], dt.dtype)
     dt, bias = _without_bias(dt.args[0] if softplus else dt, zeros)
-    past = layout.gather(initial, [batch], *state_groups)
+    past = layout.gather(initial, batch, *state_groups)
     plain = {"skip": zeros, "gate": x, "gated": False}  # until `absorb_epilogues` finds them
     scan = ops.Fused.of(signature, x=x, dt=dt, A=A, B=B, C=C, dt_bias=bias, past=past, softplus=softplus, **plain)
     y, last = build.results(scan)
-    state_axes = [batch, *(axis for group in state_groups for axis in group)]
-    return layout.scatter(y, [batch, 0, *channels]), layout.scatter_state(last, state_axes)
+    state_axes = [*batch, *(axis for group in state_groups for axis in group)]
+    return layout.scatter(y, [*batch, 0, *channels]), layout.scatter_state(last, state_axes)
 
 
 def _without_bias(dt: Node, zeros: Node) -> tuple[Node, Node]:

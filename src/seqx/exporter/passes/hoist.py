@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import BATCH, TIME, axes_with, bind, product
+from seqx.exporter.ir.dims import BATCH, TIME, axes_with, bind, is_static, product
 from seqx.exporter.ir.loops import close_scan, open_scan
 from seqx.exporter.ir.node import Node, dependents, walk
 from seqx.exporter.ir.rewrite import Graph
@@ -130,6 +130,7 @@ class _Hoister:
 
     def _linear(self, group: list[Node]) -> LinearStep | None:
         carry = group[0]
-        fits = carry.dtype is torch.float32 and carry.shape.count(BATCH) == 1 and not axes_with(carry.shape, TIME)
+        can_be_a_state = carry.shape.count(BATCH) == 1 and not axes_with(carry.shape, TIME)
+        fits = carry.dtype is torch.float32 and (can_be_a_state or is_static(self.count))
         found = linear_step(self.nexts[carry], carry) if len(group) == 1 and fits else None
         return found if isinstance(found, LinearStep) else None

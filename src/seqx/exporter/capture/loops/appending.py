@@ -1,7 +1,8 @@
 """`ys = torch.cat([ys, y])` in a loop: a tensor that grows by a piece in each step, and stands for a list."""
 
 from seqx.exporter.capture.loops.index_steps import at_first_step
-from seqx.exporter.capture.loops.record import Carried, Collected, Loop, merge_steps, role
+from seqx.exporter.capture.loops.joins import merge_steps
+from seqx.exporter.capture.loops.record import Carried, Collected, Loop, role
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.node import Node

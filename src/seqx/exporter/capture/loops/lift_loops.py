@@ -11,6 +11,7 @@ from typing import NamedTuple
 from seqx.errors import ExportError
 from seqx.exporter.capture.loops.index_steps import StepIndexer, at_first_step, is_captured
 from seqx.exporter.capture.loops.record import Carried, Collected, Left, Loop, role
+from seqx.exporter.capture.loops.row_nodes import refuse_single_rows
 from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.node import Node, coming_from, walk
@@ -19,6 +20,14 @@ from seqx.exporter.ir.unify import Unifier
 
 
 def lift_loops(graph: Graph, loops: Sequence[Loop], sizes: Sizes) -> Graph:
+    graph = lifted(graph, loops, sizes)
+    if any(loop.is_over_rows for loop in loops):
+        refuse_single_rows(graph.roots)
+    return graph
+
+
+def lifted(graph: Graph, loops: Sequence[Loop], sizes: Sizes) -> Graph:
+    """The values of any other loop stay as they are."""
     used: dict[Loop, list[Node]] = defaultdict(list)
     seen: set[Node] = set()
 

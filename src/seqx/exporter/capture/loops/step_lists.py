@@ -7,12 +7,13 @@ instance of a subclass that does. What it cannot answer for every length becomes
 import ctypes
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from seqx.calling.namespaces import is_model_code
+from seqx.errors import ExportError
 from seqx.exporter.capture.location import Site, instruction, user_line, user_site
 from seqx.exporter.capture.loops.record import LONGEST_QUEUE, Loop
 from seqx.exporter.capture.tracer import Tracer
@@ -32,11 +33,21 @@ def _set_type(value: Any, kind: type) -> None:
     ctypes.c_void_p.from_address(id(value) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)).value = id(kind)
 
 
-class StepLists:
-    """`follow` iterates a list's items, and passes on what is missing to the lists that are filled meanwhile."""
+class Runner(Protocol):
+    def follow(self, items: list[Any], missing: Missing) -> Iterator[Any]:
+        """Iterates a list's items, and passes on what is missing to the lists that are filled meanwhile."""
 
-    def __init__(self, tracer: Tracer, follow: Callable[[list[Any], Missing], Iterator[Any]]) -> None:
-        self.tracer, self.follow = tracer, follow
+    def as_steps(self, items: "Watched") -> Any:
+        """The list as a sequence that a loop can be captured over, or None."""
+
+    def few_steps(self, items: "Watched", key: slice) -> Any:
+        """A slice that has a fixed number of items at every length that the file will take, or None."""
+
+
+class StepLists:
+    def __init__(self, tracer: Tracer, runner: Runner) -> None:
+        self.tracer, self.runner = tracer, runner
+        self._fatal: set[Site] = set()  # the doubts that no limit on the length can settle
         self._watched: dict[int, tuple[Any, Missing]] = {}
         self.iterated_at: Site | None = None
         self._spread: dict[Site, Counter[Loop]] = {}
@@ -45,10 +56,22 @@ class StepLists:
         Watched.lists = self
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, kind: type | None, *error: Any) -> None:
         for items, _ in self._watched.values():
             _set_type(items, items.plain)
         del Watched.lists
+        for site, doubt in self.tracer.doubts.items():
+            if site in self._fatal and kind is None:
+                raise ExportError(doubt)
+
+    def doubt(self, loops: Iterable[Loop], what: str) -> None:
+        self.tracer.doubt(what)
+        if not all(loop.is_over_time for loop in loops):
+            self._fatal.add(user_site())
+
+    def doubt_about(self, items: Any, what: str) -> None:
+        if per_step := self.missing(items).per_step:
+            self.doubt(per_step, what)
 
     def missing(self, items: Any) -> Missing:
         return self._watched.get(id(items), (None, Missing()))[1]
@@ -59,13 +82,13 @@ class StepLists:
         if isinstance(items, Watched):
             self._watched[id(items)] = items, missing
         elif missing.per_step:
-            self.tracer.doubt(f"fills a {type(items).__name__} that seqx cannot follow. Use a list")
+            self.doubt(missing.per_step, f"fills a {type(items).__name__} that seqx cannot follow. Use a list")
         return items
 
     def spread(self, per_step: Counter[Loop]) -> None:
         """Every item has gone to code in C, as in `f(*ys)`."""
         self._spread[user_site()] = per_step
-        self.tracer.doubt("hands all the steps to code that seqx cannot follow. Append them to a list, and stack it")
+        self.doubt(per_step, "hands all the steps to code that seqx cannot follow. Append them to a list, and stack it")
 
     def unzipped(self, rows: tuple[Any, ...], **options: Any) -> Iterator[Any] | None:
         """`zip(*rows)`, if the rows have just been spread."""
@@ -116,7 +139,15 @@ class StepLists:
         first, last = (stop, start) if (stride or 1) < 0 else (start, stop)
         from_front = first is None or 0 <= first < size or first <= -size
         to_back = last is None or -size < last < 0 or last >= size
-        return missing if (from_front and to_back) != deleted else Missing()
+        if (from_front and to_back) != deleted:
+            return missing
+        inside = len(range(size)[start:stop:stride])
+        self.picks(items, size - inside if deleted else inside)
+        return Missing()
+
+    def picks(self, items: "Watched", count: int) -> None:
+        for loop in self.missing(items).per_step:
+            loop.picked = max(loop.picked, count) if loop.finished else 0
 
 
 def _index(bound: Any) -> int | None:
@@ -133,7 +164,10 @@ class Watched:
 
     def __iter__(self) -> Iterator[Any]:
         missing, self.lists.iterated_at = self.lists.missing(self), user_site()
-        return self.lists.follow(list(self.lists.whole(self)), missing) if missing.per_step else iter(self.recorded())
+        if not missing.per_step:
+            return iter(self.recorded())
+        steps = self.lists.runner.as_steps(self)
+        return self.lists.runner.follow(list(self.lists.whole(self)), missing) if steps is None else iter(steps)
 
     def __reversed__(self) -> Iterator[Any]:
         return iter(self.lists.watch(self.recorded()[::-1], self.lists.missing(self)))
@@ -144,12 +178,16 @@ class Watched:
     def __len__(self) -> int:
         # The model's own `len` is a stand-in, and Python asks for a size hint just after it asks for an iterator.
         asks = is_model_code(sys._getframe(1).f_globals) and self.lists.iterated_at != user_site()
-        if asks and self.lists.missing(self).per_step:
-            self.lists.tracer.doubt("counts a list of steps in a way that seqx cannot follow. Use `len`")
+        if asks:
+            self.lists.doubt_about(self, "counts a list of steps in a way that seqx cannot follow. Use `len`")
         return len(self.recorded())
 
     def __getitem__(self, key: Any) -> Any:
+        if hasattr(key, "loop") and (steps := self.lists.runner.as_steps(self)) is not None:  # a step index
+            return steps[key]
         if isinstance(key, slice):
+            if (few := self.lists.runner.few_steps(self, key)) is not None:
+                return self.plain(few)
             missing = self.lists.sliced(self, key)
             return self.lists.watch(self.plain.__getitem__(self, key), missing)
         self._at(key.__index__())
@@ -159,6 +197,7 @@ class Watched:
         if index >= 0:
             self.lists.whole(self)
         self.lists.reaches(self, index if index >= 0 else -index - 1)
+        self.lists.picks(self, index + 1 if index >= 0 else -index)
 
     def __add__(self, other: Any) -> Any:
         return self._joined(self, other)
@@ -184,8 +223,8 @@ class _Changeable(Watched):
     def __setitem__(self, key: Any, value: Any) -> None:
         if not isinstance(key, slice):
             self._at(key.__index__())
-        elif self.lists.missing(self).per_step:
-            self.lists.tracer.doubt("assigns to a slice of a list of steps. Build a new list")
+        else:
+            self.lists.doubt_about(self, "assigns to a slice of a list of steps. Build a new list")
         self.plain.__setitem__(self, key, value)
 
     def __delitem__(self, key: Any) -> None:
@@ -228,8 +267,8 @@ def _adds_in_place(frame: FrameType) -> bool:
 def _doubting(name: str) -> Callable[..., Any]:
     def method(self: Watched, *args: Any, **kwargs: Any) -> Any:
         is_empty_test = name in ("__eq__", "__ne__") and type(args[0]) is self.plain and not args[0]
-        if self.lists.missing(self).per_step and not is_empty_test:
-            self.lists.tracer.doubt(f"uses `{name}` on a list of steps. Stack them, and use the tensor")
+        if not is_empty_test:
+            self.lists.doubt_about(self, f"uses `{name}` on a list of steps. Stack them, and use the tensor")
         return getattr(self.plain, name)(self, *args, **kwargs)
 
     return method

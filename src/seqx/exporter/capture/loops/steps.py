@@ -1,129 +1,32 @@
-"""What a loop over a symbolic length iterates over, and the opaque index that it yields."""
+"""What a captured loop iterates over, and how its steps are run."""
 
-import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from functools import partial, partialmethod
+from functools import partial
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
-from seqx.errors import ExportError
-from seqx.exporter.capture.loops import appending
+from seqx.exporter.capture.loops import appending, fixed_counts
 from seqx.exporter.capture.loops.iteration import Iteration
 from seqx.exporter.capture.loops.plan import LoopPlan
 from seqx.exporter.capture.loops.python_state import Reach
 from seqx.exporter.capture.loops.record import LONGEST_QUEUE, Loop
+from seqx.exporter.capture.loops.row_nodes import ROWS_RUN, row_index
+from seqx.exporter.capture.loops.rows import RowLoop, seen_from
+from seqx.exporter.capture.loops.step_index import Step
 from seqx.exporter.capture.loops.step_lists import Missing, StepLists, Watched
 from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.tensors import Cell, Traced
 from seqx.exporter.capture.tracer import Tracer
-from seqx.exporter.ir import ops
-from seqx.exporter.ir.dims import TIME, Dim, bind, is_static, mentions, tidy
+from seqx.exporter.ir.dims import BATCH, TIME, Dim, bind, is_static, mentions, tidy
 
 _MOST_STEPS = LONGEST_QUEUE + 3
 
 
-class Step:
-    """`sign * i + offset`, where i counts a loop's steps from 0.
-
-    It indexes tensors, and it can be compared with the first and last step. Other arithmetic gives a tensor.
-    """
-
-    def __init__(self, tracer: Tracer, loop: Loop, sign: int = 1, offset: Dim = 0) -> None:
-        self.tracer, self.loop, self.sign = tracer, loop, sign
-        self._offset, self._made_in = tidy(offset), len(loop.steps)
-
-    @property
-    def offset(self) -> Dim:
-        if self.loop.finished:
-            self.tracer.refuse("uses a step index after its loop has ended. Use the length instead")
-        return self._offset - self.sign * (len(self.loop.steps) - self._made_in)
-
-    def position(self) -> int:
-        """A value for it in the example."""
-        return self.sign * len(self.loop.steps) + self.tracer.sizes.hint(self.offset)
-
-    def tensor(self) -> torch.Tensor:
-        offset = self.offset
-        with self.tracer.building("step index"):
-            node = ops.Add.of(ops.Mul.of(self.loop.index, self.sign), offset)
-            return self.tracer.ledger.step_index(self.tracer.wrap(node, torch.tensor(max(self.position(), 0))))
-
-    def __repr__(self) -> str:
-        return self.tracer.sizes.text(self.position())
-
-    def __add__(self, other: Any) -> Any:
-        if isinstance(other, Step) and other.sign == -self.sign:
-            return self.tracer.sizes.symint(tidy(self.offset + other.offset))
-        if isinstance(other, int | torch.SymInt):
-            return Step(self.tracer, self.loop, self.sign, self.offset + self.tracer.sizes.formula(other))
-        return self.tensor() + other
-
-    def __neg__(self) -> "Step":
-        return Step(self.tracer, self.loop, -self.sign, -self.offset)
-
-    def __sub__(self, other: Any) -> Any:
-        return self + -other
-
-    def __rsub__(self, other: Any) -> Any:
-        return -self + other
-
-    __radd__ = __add__
-
-    def __bool__(self) -> bool:
-        return bool(self._compare(operator.ne, 0))
-
-    def _compare(self, test: Callable[[Any, Any], Any], other: Any) -> Any:
-        gap = self - other if isinstance(other, int | torch.SymInt | Step) else None
-        if isinstance(gap, int | torch.SymInt):
-            return test(gap, 0)
-        if not isinstance(gap, Step):
-            return test(self.tensor(), other) if isinstance(other, float | torch.Tensor | Step) else NotImplemented
-        root = tidy(-gap.offset * gap.sign)  # the step at which the two are equal
-        from_end = tidy(root - self.loop.count)
-        if is_static(root):
-            first, middle, last = 0, (1, max(root, 1), max(root, 1) + 1), 1
-        elif is_static(from_end):
-            root, first, middle, last = from_end, -2, (-2, min(from_end, -2), min(from_end, -2) - 1), -1
-        else:
-            return test(self.tensor(), other)
-        answers = {test(gap.sign * (step - root), 0) for step in middle}
-        if len(answers) > 1:
-            return test(self.tensor(), other)
-        at_first, at_last = (test(gap.sign * (step - root), 0) for step in (first, last))
-        self.loop.asks_for_last |= at_last not in answers
-        return at_last if self.loop.is_last else answers.pop() if self.loop.steps else at_first
-
-    def __index__(self) -> NoReturn:
-        # Not through `refuse`, which is final: PyTorch's argument parser tries this before it tries `Interceptor`.
-        raise ExportError(
-            f"{self.tracer.origin('')} needs the step index as a Python number (for a list, a slice, or `math`). "
-            "Index tensors with it, as in `x[:, t]`, or compute with it as with a tensor. For a list, use `ys[-1]`."
-        )
-
-    __int__ = __float__ = __hash__ = __index__
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Its presence lets a step through PyTorch's argument parser, to `Interceptor`."""
-        return NotImplemented
-
-
-def _define_operators() -> None:
-    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
-        setattr(Step, f"__{name}__", partialmethod(Step._compare, getattr(operator, name)))
-    for name in ("mul", "truediv", "floordiv", "mod", "pow", "and_"):
-        function, name = getattr(operator, name), name.rstrip("_")
-        setattr(Step, f"__{name}__", lambda self, other, function=function: function(self.tensor(), other))
-        setattr(Step, f"__r{name}__", lambda self, other, function=function: function(other, self.tensor()))
-
-
-_define_operators()
-
-
 class Steps:
-    """A sequence of symbolic length: a range, or the slices of a tensor. Iterating it captures a loop."""
+    """A range, or the slices of a tensor. Iterating it captures a loop."""
 
     def __init__(self, runner: "LoopRunner", count: Dim, item: Callable[[Any], Any]) -> None:
         self.runner, self.count, self._item = runner, tidy(runner.tracer.sizes.formula(count)), item
@@ -132,8 +35,22 @@ class Steps:
     def length(self) -> Any:
         return self.runner.tracer.sizes.symint(self.count)
 
+    @property
+    def is_fixed(self) -> bool:
+        return is_static(self.count)
+
+    def unrolled(self) -> list[Any]:
+        return [self._item(step) for step in range(self.count)]
+
     def __iter__(self) -> Iterator[Any]:
+        if self.is_fixed and (self.runner.tracer.loop or self.count < fixed_counts.SHORTEST):
+            return iter(self.unrolled())
         return (self._item(step) for step in self.runner.run(self.count))
+
+    def __eq__(self, other: object) -> NoReturn:
+        self.runner.tracer.refuse("compares a sequence of steps in Python. Compare its length")
+
+    __hash__ = object.__hash__
 
     def __reversed__(self) -> "Steps":
         return Steps(self.runner, self.count, lambda step: self._item(self.length - 1 - step))
@@ -158,23 +75,99 @@ class LoopRunner:
 
     def __init__(self, tracer: Tracer, reach: Reach, plan: LoopPlan | None = None) -> None:
         self.tracer, self._reach, self.plan = tracer, reach, plan or LoopPlan()
-        self.lists = StepLists(tracer, self._follow)
+        self.lists = StepLists(tracer, self)
         self._last: list[Traced | Cell] = []  # what the latest step touched
 
-    def follows_time(self, size: Any) -> bool:
-        return mentions(self.tracer.sizes.formula(size), TIME)
+    def varies(self, size: Any) -> bool:
+        return any(mentions(self.tracer.sizes.formula(size), symbol) for symbol in (TIME, BATCH))
+
+    def captures(self, count: Any, walks_a_tensor: bool = True) -> bool:
+        """Whether a loop of so many steps, if the model began one here, would be captured and not unrolled."""
+        if not isinstance(count, int):
+            return self.varies(count)
+        if count < fixed_counts.SHORTEST or not (walks_a_tensor or fixed_counts.may_walk_a_tensor(count)):
+            return False
+        if (outer := self.tracer.loop) and is_static(outer.count) and outer.count < count:
+            self.tracer.refuse(f"starts a longer loop inside the one at {outer.origin.line} ")  # which is then unrolled
+        return not outer and self.plan.lifts_here()
 
     def length_of(self, items: Watched) -> Any:
         """The true length of a list that loops fill."""
-        length, per_step, running = len(self.lists.whole(items)), self.lists.missing(items).per_step, self.tracer.loop
+        length, per_step = len(self.lists.whole(items)), self.lists.missing(items).per_step
         length += sum(each * (loop.count - len(loop.steps)) for loop, each in per_step.items() if loop.finished)
-        if running is None or running not in per_step:
+        filling = [loop for loop in self.tracer.running if loop in per_step]
+        if not filling:
             return self.tracer.sizes.symint(tidy(length))
-        if per_step[running] != 1:
+        if [per_step[loop] for loop in filling] != [1]:
             self.tracer.refuse("takes the length of a list that a loop fills unevenly. Use the step index")
-        return Step(self.tracer, running, 1, length - len(running.steps))
+        return Step(self.tracer, filling[0], 1, length - len(filling[0].steps))
 
-    def run(self, count: Dim) -> Iterator[Step]:
+    def as_steps(self, items: Watched) -> Steps | None:
+        loops, recorded = list(self.lists.missing(items).per_step.elements()), items.recorded()
+        if len(loops) == 1 and loops[0].is_over_rows and loops[0].finished and len(recorded) == ROWS_RUN:
+            return Steps(self, loops[0].count, partial(self._of_this_row, list(self.lists.whole(items))))
+        stacked = self._stacked(items)
+        return None if stacked is None else Steps(self, stacked.shape[0], partial(self._item_of, stacked))
+
+    def _of_this_row(self, rows: list[Any], step: Any) -> Any:
+        if not (isinstance(step, Step) and step.loop.is_over_rows and step.is_plain):
+            self.tracer.refuse("reads a list of rows out of order. Stack them, and index the tensor")
+        return rows[len(step.loop.steps)]
+
+    def _item_of(self, stacked: torch.Tensor, step: Any) -> torch.Tensor:
+        return step.slice_of(stacked, 0) if isinstance(step, Step) else stacked[step]
+
+    def few_steps(self, items: Watched, key: slice) -> list[torch.Tensor] | None:
+        start, stop = key.start or 0, key.stop
+        if key.step not in (None, 1) or not all(type(bound) is int for bound in (start, stop or 0)):
+            return None
+        is_at_one_end = start < 0 if stop is None or stop < 0 else start >= 0
+        if not is_at_one_end or (stacked := self._stacked(items)) is None:
+            return None
+        part = stacked[key]
+        return [part[place] for place in range(part.shape[0])] if isinstance(part.shape[0], int) else None
+
+    def _stacked(self, items: Watched) -> torch.Tensor | None:
+        """A finished list of steps as one tensor, if the plan is to use it so."""
+        loops, recorded = self.lists.missing(items).per_step, items.recorded()
+        if not loops or not all(loop.finished and not loop.is_over_rows for loop in loops):
+            return None
+        alike = all(type(item) is Traced for item in recorded) and len({item.dtype for item in recorded}) == 1
+        if not alike or not self.plan.stacks_lists():
+            return None
+        with seen_from(self.tracer, None):
+            stacked = torch.stack(list(self.lists.whole(items)))
+        stacked.cell.frozen = "writes into an item of a list of steps. Make a new tensor"  # type: ignore[attr-defined]
+        return stacked
+
+    def run(self, count: Dim, frame: FrameType | None = None) -> Iterator[Step]:
+        """`frame` is the one that loops, if it does not take the steps itself."""
+        return (self._run_steps if mentions(count, TIME) or is_static(count) else self._run_rows)(count, frame)
+
+    def _run_rows(self, count: Dim, frame: FrameType | None) -> Iterator[Step]:
+        tracer = self.tracer
+        if tracer.rows:
+            tracer.refuse(
+                f"starts a loop over the batch while the one at {tracer.rows.origin.line} is unfinished. "
+                "Write an inner loop with tensor operations, and do not `break`"
+            )
+        with tracer.building("loop"):
+            loop = tracer.rows = RowLoop(count, tracer.origin("loop"), row_index(count), around=tracer.loop)
+            iteration = Iteration(self.lists, self._reach, Counter([loop]), partial(self._mark, loop), frame)
+        loop.frame = iteration.frame
+        tracer.loops.append(loop)
+        tracer.sizes.require(count >= 1, loop.origin.line)
+        for _ in range(ROWS_RUN):
+            yield Step(tracer, loop)
+            if tracer.loop is not loop.around:
+                tracer.refuse("leaves a loop early. Run every step, and mask the unwanted ones")
+            with tracer.building("loop"):
+                loop.end_row(tracer)
+                moved = iteration.after_item()
+        iteration.finish(moved)
+        loop.finished, loop.frame, tracer.rows = True, None, None
+
+    def _run_steps(self, count: Dim, frame: FrameType | None) -> Iterator[Step]:
         tracer = self.tracer
         if tracer.loop:
             tracer.refuse(
@@ -183,7 +176,10 @@ class LoopRunner:
             )
         with tracer.building("loop"):
             loop = tracer.loop = Loop(count, tracer.origin("loop"))
-            iteration = Iteration(self.lists, self._reach, Counter([loop]), partial(self._mark, loop))
+            iteration = Iteration(self.lists, self._reach, Counter([loop]), partial(self._mark, loop), frame)
+        loop.frame = iteration.frame
+        if tracer.rows:
+            loop.loops_in_rows = (*(other for other in tracer.loops if other.loops_in_rows), loop)
         moved, repeats, steps_at_one = None, False, tracer.sizes.hint(bind(count, {TIME: 1}))
         while len(loop.steps) < 3 or ((moved or loop.filling or not repeats) and len(loop.steps) < _MOST_STEPS):
             loop.filling, tracer.ledger.past_one_step = False, len(loop.steps) >= steps_at_one
@@ -199,12 +195,15 @@ class LoopRunner:
             loop.is_last = True
             yield Step(tracer, loop)
             self._end_step(loop, None)
-        loop.finished, tracer.loop, tracer.ledger.past_one_step = True, None, False
+        if is_static(count) and (moved or not fixed_counts.is_worth_lifting(loop)):
+            tracer.refuse("has a loop that is better unrolled")
+        loop.finished, loop.frame, tracer.loop, tracer.ledger.past_one_step = True, None, None, False
         tracer.loops.append(loop)
         with tracer.building("cat"):
             for place in appending.growing(loop):
                 if not loop.measured.isdisjoint(values[place] for values in loop.steps[-2:]):
-                    tracer.doubt("measures or slices a tensor that grows in a loop. Append to a list, and stack it")
+                    what = "measures or slices a tensor that grows in a loop. Append to a list, and stack it"
+                    self.lists.doubt([loop], what)
                 tensor = next(item for item in self._last if isinstance(item, Traced) and item.cell.ordinal == place)
                 grown = tracer.ledger.copied(tensor, tracer.wrap(appending.fully_grown(loop, place)))
                 # The model holds this very object, so it must take on the full length.
@@ -214,9 +213,9 @@ class LoopRunner:
         self._last = loop.touched
         with self.tracer.building("loop"):
             loop.end_step([item.node if isinstance(item, Cell) else self.tracer.read(item) for item in loop.touched])
-            return iteration.after_item() if iteration else None
+            return iteration.after_item(sets_up=len(loop.steps) == 1) if iteration else None
 
-    def _follow(self, items: list[Any], missing: Missing) -> Iterator[Any]:
+    def follow(self, items: list[Any], missing: Missing) -> Iterator[Any]:
         """The items of a list of steps. The join sees to it that their tensors were treated alike."""
         with self.tracer.building("loop"):
             iteration = Iteration(self.lists, self._reach, missing.per_step, partial(self._mark, None))
@@ -232,6 +231,9 @@ class LoopRunner:
         if type(value) is Traced:
             if loop is None:
                 return "a tensor"
+            if isinstance(loop, RowLoop):
+                is_of_a_row = any(id(value) in other.left for other in self.tracer.loops if isinstance(other, RowLoop))
+                return "a tensor" if is_of_a_row else id(value)
             writer, step = value.cell.written_in or (None, 0)
             age = len(loop.steps) - step
             return (value.cell.ordinal, age) if writer is loop else id(value)

@@ -1,0 +1,106 @@
+"""Runs a loop over the batch. `row_nodes` says how a few rows come to stand for all."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from seqx.exporter.capture.loops.joins import joined_rows
+from seqx.exporter.capture.loops.record import Loop
+from seqx.exporter.capture.loops.row_nodes import ADVICE, ROWS_RUN
+from seqx.exporter.capture.tensors import Cell, Recipe, Refusal, Traced
+from seqx.exporter.capture.tracer import Tracer
+from seqx.exporter.ir import build
+from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.ops.capturing import OfRow, PutRow
+
+
+class _Row(NamedTuple):
+    """`x[b]` has a cell of its own, so that a loop over time can fill it as it would any tensor."""
+
+    whole: torch.Tensor
+    axis: int
+    whole_was: Node
+    tensor: Traced
+    was: Node
+
+
+@contextmanager
+def seen_from(tracer: Tracer, loop: Loop | None) -> Iterator[None]:
+    """For making values as if that loop over time, or none, were the one that is running."""
+    running, tracer.loop = tracer.loop, loop
+    try:
+        yield
+    finally:
+        tracer.loop = running
+
+
+@dataclass(eq=False)
+class RowLoop(Loop):
+    around: Loop | None = None  # the loop over time in which it runs
+    left: dict[int, Traced] = field(default_factory=dict)  # by id: the tensors that its rows made
+    _rows: dict[tuple[object, ...], _Row] = field(default_factory=dict)  # that the running step has taken
+
+    def row_of(self, tracer: Tracer, x: torch.Tensor, axis: int) -> torch.Tensor | None:
+        """The running row, as a view. None if x is made in an inner loop."""
+        inner = None if tracer.loop is self.around else tracer.loop
+        if inner and isinstance(x, Traced):
+            writer, _ = x.cell.written_in or (None, 0)
+            if writer is inner or any(item is x for item in inner.touched):
+                return None
+        with seen_from(tracer, self.around):
+            whole = tracer.read(x)
+            key = (x.cell if isinstance(x, Traced) else None, whole, axis)
+            if key not in self._rows:
+                node = build.gather(self._before_rows(whole, axis)[0], self.index, axis)
+                twin = tracer.real(x)
+                tensor = tracer.wrap(node, twin.select(axis, len(self.steps) % twin.shape[axis]))
+                tensor.cell.memory = x.cell.memory if isinstance(x, Traced) else tensor.cell.memory
+                self._rows[key] = _Row(x, axis, whole, tensor, node)
+        row = self._rows[key].tensor
+        return tracer.wrap(tracer.read(row), row.twin, row, lambda node: node)
+
+    def _before_rows(self, whole: Node, axis: int) -> tuple[Node, list[Node]]:
+        """A tensor before the earlier rows were written to it, and those rows."""
+        rows: list[Node] = []
+        while whole.op == PutRow(len(self.steps) - len(rows) - 1, axis):
+            whole, rows = whole.args[0], [whole.args[1], *rows]
+        return whole, rows
+
+    def end_row(self, tracer: Tracer) -> None:
+        touched, mark = list(self.touched), OfRow(len(self.steps), self.count)
+        if any(tracer.read(row.whole) is not row.whole_was for row in self._rows.values()):
+            raise Refusal(f"changes a tensor as a whole, in a loop that takes its rows. {ADVICE}")
+        for row in self._rows.values():
+            if (value := tracer.read(row.tensor)) is not row.was:
+                self._write_back(tracer, row, mark(value))
+        cells: dict[Cell, None] = {}
+        for item in {id(item): item for item in touched}.values():
+            if isinstance(item, Traced):
+                self.left[id(item)] = item
+            if isinstance(item, Traced) and item.recipe:
+                item.recipe = _then(item.recipe, mark)
+            else:
+                cells[item.cell if isinstance(item, Traced) else item] = None
+        for cell in cells:
+            writer, step = cell.written_in or (None, 0)
+            cell.node = mark(writer.value_of(cell, step) if writer else cell.node)
+            cell.written_in = self.around and self.around.now
+        self.steps.append([])
+        self.touched, self._rows = [], {}
+
+    def _write_back(self, tracer: Tracer, row: _Row, value: Node) -> None:
+        whole, place = tracer.read(row.whole), len(self.steps)
+        earlier = self._before_rows(whole, row.axis)[1]
+        if len(earlier) != place:
+            raise Refusal(f"does not write each row of a tensor in the same way. {ADVICE}")
+        if place < ROWS_RUN - 1:
+            tracer.write(row.whole, PutRow(place, row.axis)(whole, value))
+        else:
+            tracer.write(row.whole, build.move_axis(joined_rows([*earlier, value]), 0, row.axis))
+
+
+def _then(recipe: Recipe, last: Callable[[Node], Node]) -> Recipe:
+    return lambda node: last(recipe(node))
