@@ -85,7 +85,9 @@ def _mentioned(frame: FrameType) -> Iterator[Any]:
             continue
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             value = inspect.getattr_static(value, step.argval, None)
-            yield (value := getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value)
+            yield (
+                value := getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value
+            )
         elif step.opname.startswith("LOAD_") and "CONST" not in step.opname:
             for name in step.argval if isinstance(step.argval, tuple) else [step.argval]:
                 yield (value := names.get(name))

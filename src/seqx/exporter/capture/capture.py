@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -11,14 +12,18 @@ from seqx.calling.preserving import WeightGuard
 from seqx.calling.scripts import as_python
 from seqx.errors import ExportError
 from seqx.exporter.capture.audit.limits import Audit
+from seqx.exporter.capture.opaque.translating import Translated, translate_opaque
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
 from seqx.exporter.capture.sizes import Limits
+from seqx.exporter.capture.tracer import READS_A_VALUE
+from seqx.exporter.capture.values.assertions import enforce
 from seqx.exporter.example import Example
 from seqx.exporter.ir.rewrite import Graph
 from seqx.idioms.corrections import FIRST_OF_TIES, SETTLED
 from seqx.runtime.manifest import Route
 
 _ONE_AT_A_TIME = threading.RLock()  # a capture changes globals, and must find them as it left them
+_Audited = tuple[Trace, Translated, Audit, Limits]
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Captured:
     one_step_differs: bool  # from the first step of a longer sequence, as far as is known
     notes: tuple[str, ...]
     adjustments: tuple[str, ...]
+    opset: int | None  # the least that its ONNX needs, from the one that was asked for
 
 
 def capture(
@@ -39,35 +45,62 @@ def capture(
     synthetic: bool,
     max_length: int | None,
     unrolls: bool = False,
+    opset: int | None = 17,
 ) -> Captured:
-    """`unrolls` is for a step graph, which has no control flow, and so keeps its loops with a fixed count unrolled."""
+    """`unrolls` is for a step graph, which has no control flow, and so keeps its loops with a fixed count unrolled.
+
+    With no opset, the graph is for TorchScript.
+    """
     with _ONE_AT_A_TIME, calling.evaluating(model), as_python():
         recorder = Recorder(model, example, keep, guard)
         if unrolls:
             recorder.loop_plan.unroll_all()
         while True:
             try:
-                trace = _trace(recorder)
-                audit = Audit(recorder, trace, synthetic, max_length)
-                limits = audit.limits()
+                trace, translated, audit, limits = _established(recorder, synthetic, max_length, opset)
                 break
             except ExportError:
                 if not recorder.loop_plan.unroll_all():  # lifting a loop with a fixed count must not cause a refusal
                     raise
+    graph, unchecked = enforce(translated.graph, trace.tracer.assertions)
     swaps = recorder.substitutes
     ties = [FIRST_OF_TIES] * any(call.op in SETTLED for call in trace.tracer.ledger.entries)
-    return Captured(
-        trace.graph, trace.routes, limits, audit.one_step_differs, tuple(swaps.notes), (*swaps.adjustments, *ties)
-    )
+    notes, adjustments = (*swaps.notes, *translated.notes, *unchecked), (*swaps.adjustments, *ties)
+    return Captured(graph, trace.routes, limits, audit.one_step_differs, notes, adjustments, translated.opset)
 
 
-def _trace(recorder: Recorder) -> Trace:
-    """The path that the model takes for its user or, failing that, the one that it keeps for exporters."""
+def _established(recorder: Recorder, synthetic: bool, max_length: int | None, opset: int | None) -> _Audited:
+    """The path that the model takes for its user, unless that reads values and it keeps another for exporters.
+
+    That one has no branch, so it is smaller and likelier to stream. If it fails, the first is followed after all.
+    """
+
+    def trace(way: Way, follows_values: bool) -> Trace:
+        recorder.follows_values = lambda *_: follows_values
+        found = recorder.trace(way)
+        # The audit traces the other path too. It takes the example's values there, but for the reads that both have.
+        if way.compiling:
+            recorder.follows_values = lambda asked, site: asked.compiling or site in found.tracer.followed_at
+        found.tracer.sizes.limits()
+        return found
+
+    def audited(found: Trace) -> _Audited:
+        translated = translate_opaque(found.graph, found.tracer.sizes, opset)
+        audit = Audit(recorder, found, synthetic, max_length)
+        return found, translated, audit, audit.limits()
+
+    if not recorder.asks_if_compiling:
+        return audited(trace(Way(), follows_values=True))
     try:
-        trace = recorder.trace(Way())
-        trace.tracer.sizes.limits()
-        return trace
+        plain = trace(Way(), follows_values=False)
+    except ExportError as error:
+        reads_values = READS_A_VALUE in str(error)
+    else:
+        return audited(plain)
+    try:
+        return audited(trace(Way(compiling=True), follows_values=True))
     except ExportError:
-        if not recorder.asks_if_compiling:
-            raise
-    return recorder.trace(Way(compiling=True))
+        if reads_values:
+            with suppress(ExportError):
+                return audited(trace(Way(), follows_values=True))
+        raise

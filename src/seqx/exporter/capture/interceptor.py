@@ -5,26 +5,39 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from seqx.exporter.capture.location import user_site
 from seqx.exporter.capture.loops.indexing import StepIndexing
 from seqx.exporter.capture.loops.step_lists import Watched
-from seqx.exporter.capture.loops.steps import Step
+from seqx.exporter.capture.loops.steps import LoopRunner, Step
 from seqx.exporter.capture.sized_pooling import is_sized_pooling, sized_pooling
 from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import READS_A_VALUE
+from seqx.exporter.capture.values.numbers import Number, held_by
+from seqx.exporter.capture.values.reading import ValueReader
 
 _MEASURES = frozenset({"get_shape", "size", "numel", "len", "getitem", "narrow", "split", "unfold", "tril", "triu"})
+_CONVERSIONS = (torch.Tensor.__int__, torch.Tensor.__float__)
 
 
 class Interceptor(StepIndexing, TorchFunctionMode):
     """A method named `on_NAME` takes the PyTorch call NAME, or declines it with NotImplemented."""
 
+    def __init__(self, runner: LoopRunner, reader: ValueReader) -> None:
+        super().__init__(runner)
+        self._reader = reader
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tuple(map(self._plain, args)), {key: self._plain(v) for key, v in (kwargs or {}).items()}
         name = _name_of(func)
+        if self._reader.has_numbers and any(isinstance(leaf, Number) for leaf in tree_leaves((args, kwargs))):
+            args, kwargs = self._without_numbers(name, args, kwargs)
+        if name in ("getitem", "setitem"):
+            args = (args[0], self._sized(args[1]), *args[2:])
+        if func in _CONVERSIONS and self._reader.is_followed(*args):
+            self._reader.take_call()
         self.tracer.ledger.visited.add(user_site())
         if self.tracer.loop and name in _MEASURES and args and isinstance(args[0], Traced):
             self.tracer.loop.measured.add(args[0].cell.node)
@@ -42,6 +55,35 @@ class Interceptor(StepIndexing, TorchFunctionMode):
 
     def _plain(self, value: Any) -> Any:
         return self.runner.lists.whole(value) if isinstance(value, Watched) else value
+
+    def _without_numbers(self, name: str, args: Any, kwargs: Any) -> Any:
+        """Where PyTorch wants a size and gets a tensor, it asks for that tensor's value."""
+        if name in ("clamp", "clip"):  # its bounds are both numbers or both tensors
+            args, kwargs = tree_map_only((int, float), lambda x: Number(self._reader, held_by(x)), (args, kwargs))
+        dtypes = [x.dtype if torch.is_tensor(x) else x for x in tree_leaves((args, kwargs))]
+        dtype = torch.float64 if any(each is torch.float64 for each in dtypes) else torch.float32
+        return tree_map_only(Number, lambda number: number.tensor(dtype), (args, kwargs))
+
+    def _sized(self, key: Any) -> Any:
+        """A slice would take its bounds as fixed numbers."""
+        if type(key) is tuple:
+            return tuple(map(self._sized, key))
+        if not isinstance(key, slice):
+            return key
+        return slice(*map(self._reader.size, (key.start, key.stop, key.step)))
+
+    def on_full(self, size: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
+        is_tensor = isinstance(fill_value, Traced)
+        return torch.zeros(size, dtype=dtype or fill_value.dtype).fill_(fill_value) if is_tensor else NotImplemented
+
+    def on_full_like(self, input: torch.Tensor, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
+        return self.on_full(input.shape, fill_value, dtype or input.dtype)
+
+    def on_new_full(self, x: torch.Tensor, size: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
+        return self.on_full(size, fill_value, dtype or x.dtype)
+
+    def on_item(self, x: torch.Tensor) -> Any:
+        return self._reader.item(x) if self._reader.is_followed(x) and x.numel() == 1 else NotImplemented
 
     def _value_of(self, func: Any, name: str, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         with self.tracer.building(name):
@@ -76,7 +118,7 @@ class Interceptor(StepIndexing, TorchFunctionMode):
     def on_set_data(self, x: torch.Tensor, value: torch.Tensor) -> None:
         self.tracer.rebind(x, value.detach())
 
-    def _any_tensor(self, data: Any, dtype: Any) -> torch.Tensor:
+    def _any_tensor(self, data: Any, dtype: Any = None) -> torch.Tensor:
         tensor = self.on_tensor(data, dtype)
         return torch.tensor(data, dtype=dtype) if tensor is NotImplemented else tensor
 

@@ -1,9 +1,10 @@
 """A record of the operations that a model runs, and of which feeds which. Runs on one path leave equal records."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import cycle
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from seqx.exporter.capture.decisions import Coverage, is_decision
 from seqx.exporter.capture.location import Site, user_site
 from seqx.exporter.capture.sizes import SYMBOLIC
-from seqx.exporter.capture.tensors import Traced
+from seqx.exporter.capture.tensors import Cell, Traced
 from seqx.idioms.corrections import SETTLED, settled
 
 VALUE_READERS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
@@ -37,6 +38,7 @@ class Entry:
     counts_steps: bool = True  # it only did what, in a real run, Python does with the step index
     on_input: bool = False
     late: bool = True  # it was made only in steps that a sequence of length 1 does not have
+    certain: set[Any] = field(default_factory=set)  # the numbers that it had outside any branch on a value, and None
     answers: set[Any] = field(default_factory=set)  # that it gave to Python
 
 
@@ -49,12 +51,12 @@ class _Contents(NamedTuple):
 class Ledger(TorchDispatchMode):
     """Views and copies are not entered, since those depend on how tensors lie in memory.
 
-    `coverage` is told how each decision went. `forced` has answers to give to Python in place of the true ones.
+    `coverage` is told how each decision went. `forced` has answers to give to Python, in turn, for the true ones.
     """
 
-    def __init__(self, coverage: Coverage | None = None, forced: dict[Call, Any] | None = None) -> None:
+    def __init__(self, coverage: Coverage | None = None, forced: dict[Call, tuple[Any, ...]] | None = None) -> None:
         super().__init__()
-        self._coverage, self._forced = coverage, forced or {}
+        self._coverage, self._forced = coverage, {call: cycle(answers) for call, answers in (forced or {}).items()}
         self.entries: dict[Call, Entry] = {}
         self.visited: set[Site] = set()  # where the model computed or cut anything
         self.varying: set[Site] = set()  # where a size or the step index is an operand
@@ -62,11 +64,39 @@ class Ledger(TorchDispatchMode):
         self.past_one_step = False
         self.counts_with_tensors = False  # as `for t in torch.arange(length)` does, which a real run reads in Python
         self.operations = self.largest = 0
+        self.in_branch: Callable[[], bool] = lambda: False
+        self.followed: set[Call] = set()  # the reads of values that a trace has followed, whatever their answers
+        self.passing: dict[Call, set[bool | None]] = {}  # of each test: its answer that does not raise, or None
+        self.tests_numbers = False  # it branches on what `.item()` gave, which a real run does unseen
         self._contents: WeakKeyDictionary[Any, _Contents] = WeakKeyDictionary()
         self._results: set[Call] = set()
 
-    def _of(self, tensor: Tensor) -> _Contents:
+    def contents_of(self, tensor: Tensor | Cell) -> _Contents:
         return self._contents.get(_memory(tensor), _NOTHING)
+
+    def set_contents(self, tensor: Tensor | Cell, *choices: _Contents) -> None:
+        """It holds one of these, as after a branch."""
+        makers, from_input, from_step = zip(*choices, strict=True)
+        self._contents[_memory(tensor)] = _Contents(frozenset().union(*makers), any(from_input), any(from_step))
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """For what a trace does with tensors, and a real run with Python's numbers."""
+        running, self.running = self.running, self.running or "item"
+        try:
+            yield
+        finally:
+            self.running = running
+
+    def enter_read(self, tensor: Tensor) -> None:
+        self._enter("item", lambda _: self.follow_read(), (tensor,), {}, moves=False)
+
+    def follow_read(self) -> None:
+        self.followed.add(Call(user_site(), "item"))
+
+    def note_test(self, passing: bool | None, is_number: bool) -> None:
+        self.tests_numbers |= is_number and passing is None
+        self.passing.setdefault(Call(user_site(), "item"), set()).add(passing)
 
     def inputs(self, tensors: Iterable[Tensor]) -> None:
         self._contents.update((_memory(tensor), _Contents(from_input=True)) for tensor in tensors)
@@ -77,11 +107,11 @@ class Ledger(TorchDispatchMode):
         return tensor
 
     def copied(self, source: Tensor, copy: Tensor) -> Tensor:
-        self._contents[_memory(copy)] = self._of(source)
+        self._contents[_memory(copy)] = self.contents_of(source)
         return copy
 
     def outputs(self, tensors: Iterable[Tensor]) -> None:
-        self._results.update(maker for tensor in tensors for maker in self._of(tensor).makers)
+        self._results.update(maker for tensor in tensors for maker in self.contents_of(tensor).makers)
 
     def as_one(self, name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """The function, entered as a single operation."""
@@ -102,11 +132,11 @@ class Ledger(TorchDispatchMode):
         if self.running:
             return func(*args, **kwargs)
         operands = list(_flat((*args, *kwargs.values())))
-        contents = [self._of(value) if isinstance(value, Tensor) else _NOTHING for value in operands]
+        contents = [self.contents_of(value) if isinstance(value, Tensor) else _NOTHING for value in operands]
         if name.endswith("_like") or name.startswith("new_"):  # they read only a shape
             contents[0] = _NOTHING
         from_input, from_step = any(c.from_input for c in contents), any(c.from_step for c in contents)
-        call = None if moves else Call(user_site(), name.rstrip("_"))
+        call = None if moves else Call(user_site(), "item" if name in VALUE_READERS else name.rstrip("_"))
         if call or name in _CUTS:
             self.visited.add(call.site if call else user_site())
         if call and self._coverage:  # before an operation in place loses its operand
@@ -120,8 +150,8 @@ class Ledger(TorchDispatchMode):
             entry = self._note(call, operands, contents, from_step and not from_input)
             entry.decides |= is_decision(call.op, args, kwargs)
             if name in VALUE_READERS:
-                entry.answers.add(result)
-                return self._forced.get(call, result)
+                entry.answers |= set() if isinstance(result, SYMBOLIC) else {result}
+                return next(self._forced[call]) if call in self._forced else result
         makers = frozenset([call]) if call else frozenset().union(*(part.makers for part in contents))
         for tensor in _flat((result,)):
             if isinstance(tensor, Tensor):
@@ -136,15 +166,17 @@ class Ledger(TorchDispatchMode):
         entry.on_input |= any(part.from_input for part in contents)
         entry.late &= self.past_one_step
         uses_step = any(part.from_step and not part.from_input for part in contents)
+        numbers = None
         if uses_step or any(isinstance(value, SYMBOLIC) for value in operands):
             self.varying.add(call.site)
         else:
-            entry.numbers.add(tuple(repr(value) for value in operands if isinstance(value, int | float | str)))
+            entry.numbers.add(numbers := tuple(repr(x) for x in operands if isinstance(x, int | float | str)))
+        entry.certain |= set() if self.in_branch() else {None, numbers}
         return entry
 
-    def live(self) -> dict[Call, Entry]:
-        """The calls that the outputs depend on."""
-        found, pending = {}, list(self._results)
+    def live(self, reads: Collection[Call] = ()) -> dict[Call, Entry]:
+        """The calls that the outputs, or these reads of values, depend on."""
+        found, pending = {}, [*self._results, *self.entries.keys() & reads]
         while pending:
             if (call := pending.pop()) not in found:
                 found[call] = self.entries[call]
@@ -182,18 +214,21 @@ class Gap:
             made = {(call, numbers): call for numbers in entry.numbers}
             return made | {(call, place, common(source)): source for place, source in entry.sources}
 
-        ran, traced = real.live(), captured.live()
+        ran, traced = real.live(captured.followed), captured.live(captured.followed)
         known = {fact for call, entry in traced.items() for fact in facts(call, entry)}
         new = {blamed for c, entry in ran.items() for fact, blamed in facts(c, entry).items() if fact not in known}
         reads = {call for call, entry in real.entries.items() if entry.answers and call not in captured.entries}
         new |= {call for call in reads if real.entries[call].on_input or not captured.counts_with_tensors}
-        reached = real.entries if one_step else ran
+        branches = captured.tests_numbers or any(None in answers for answers in captured.passing.values())
+        new |= {call for call in real._results if branches and common(call) not in map(common, captured._results)}
+        reached = real.entries if one_step or branches else ran
         made = {(common(call), numbers) for call, entry in reached.items() for numbers in (*entry.numbers, None)}
         skipped = {
             call: entry
             for call, entry in traced.items()
             for numbers in ([None] if call.site in captured.varying else entry.numbers)
-            if not entry.counts_steps and not (one_step and entry.late) and (common(call), numbers) not in made
+            if numbers in entry.certain and not entry.counts_steps and not (one_step and entry.late)
+            if (common(call), numbers) not in made
         }
         return cls({call: real.entries[call] for call in new}, skipped)
 
@@ -215,9 +250,9 @@ def _described(func: Any) -> tuple[str, bool]:
     return name, name in _COPIES or func.is_view or torch.Tag.inplace_view in func.tags
 
 
-def _memory(tensor: Tensor) -> Any:
-    if isinstance(tensor, Traced):
-        return tensor.cell.memory
+def _memory(tensor: Tensor | Cell) -> Any:
+    if isinstance(tensor, Traced | Cell):
+        return (tensor if isinstance(tensor, Cell) else tensor.cell).memory
     return tensor.untyped_storage() if tensor.layout is torch.strided else _Unstored
 
 

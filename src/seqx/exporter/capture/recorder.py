@@ -3,8 +3,8 @@
 import functools
 import gc
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from types import CodeType
@@ -20,18 +20,20 @@ from seqx.calling.scripts import around_calls
 from seqx.errors import ExportError, InputError, SeqxError
 from seqx.exporter import stages
 from seqx.exporter.capture.caches import Caches
-from seqx.exporter.capture.dispatch import Dispatcher
 from seqx.exporter.capture.interceptor import Interceptor
 from seqx.exporter.capture.ledger import Ledger, whole_operations
-from seqx.exporter.capture.location import error_line
+from seqx.exporter.capture.location import Site, error_line
 from seqx.exporter.capture.loops.lift_loops import lift_loops
 from seqx.exporter.capture.loops.plan import LoopPlan
 from seqx.exporter.capture.loops.python_state import Reach
 from seqx.exporter.capture.loops.steps import LoopRunner
+from seqx.exporter.capture.packing.parts import PackedPart
 from seqx.exporter.capture.python_builtins import reduce_in_python, symbolic_builtins
 from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.capture.substitutes import Substitutes
 from seqx.exporter.capture.tracer import Tracer
+from seqx.exporter.capture.values.plan import Retrace, ValuePlan
+from seqx.exporter.capture.values.reading import ValueReader
 from seqx.exporter.example import Example
 from seqx.exporter.ir import build
 from seqx.exporter.ir.dims import BATCH, TIME, bind
@@ -42,7 +44,7 @@ from seqx.models import scans
 from seqx.runtime.manifest import Route
 
 _VIEW_TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
-_COMPILER_QUESTIONS = (torch.compiler.is_compiling.__code__, torch.compiler.is_exporting.__code__)
+_COMPILER_QUESTIONS = (torch.compiler.is_compiling, torch.compiler.is_exporting)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Trace:
     way: Way
     graph: Graph
     routes: dict[str, Route]  # of each output, by name
-    tracer: Tracer
+    tracer: ValueReader
 
 
 class Recorder:
@@ -70,11 +72,12 @@ class Recorder:
     ) -> None:
         self.example, self._model, self._keep, self._guard = example, model, keep, guard
         code = self._warm_up()
-        self.asks_if_compiling = any(part in _COMPILER_QUESTIONS for part, _ in code)
+        self.asks_if_compiling = _asks_if_compiling(code)
         self.substitutes, self._reach = Substitutes(code), Reach(code)
         self._namespaces = [*model_namespaces(code), *self.substitutes.plain_namespaces, vars(scans)]
         self._attributes, self.caches = Attributes(model), Caches()
-        self.loop_plan = LoopPlan()
+        self.loop_plan, self._value_plan = LoopPlan(), ValuePlan([part for part, _ in code])
+        self.follows_values: Callable[[Way, Site], bool] = lambda way, site: True  # where it reads one
 
     def _warm_up(self) -> list[tuple[CodeType, Namespace]]:
         """Run one row for real: lazy set-up happens, and the code that the model uses shows itself."""
@@ -107,18 +110,29 @@ class Recorder:
         return [output.cpu() for output in outputs]
 
     def trace(self, way: Way) -> Trace:
-        return self.loop_plan.best(lambda: self._trace_once(way), lambda trace: trace.tracer.doubts)
+        return self.loop_plan.best(lambda: self._trace_as_planned(way), lambda trace: trace.tracer.doubts)
+
+    def _trace_as_planned(self, way: Way) -> Trace:
+        while True:
+            try:
+                with suppress(Retrace):
+                    return self._trace_once(way)
+            except ExportError:
+                if not self._value_plan.assume_whole_rows():
+                    raise
 
     def _trace_once(self, way: Way) -> Trace:
         example = replace(self.example, length=way.length or self.example.length)
         with _collector_paused():
-            tracer = Dispatcher(Sizes(example.batch, example.length, way.digits), way.guesses)
+            sizes = Sizes(example.batch, example.length, way.digits)
+            follows = functools.partial(self.follows_values, way)
+            tracer = ValueReader(sizes, way.guesses, follows, self._value_plan, self._reach)
             graph, routes = self._record(replace(example, length=1) if TIME in way.ones else example, way, tracer)
-        return Trace(
-            way, graph if way.guesses else stages.run(lift_loops, graph, tracer.loops, tracer.sizes), routes, tracer
-        )
+        if not way.guesses:
+            graph = stages.run(_lift_loops, graph, tracer)
+        return Trace(way, graph, routes, tracer)
 
-    def _record(self, example: Example, way: Way, tracer: Tracer) -> tuple[Graph, dict[str, Route]]:
+    def _record(self, example: Example, way: Way, tracer: ValueReader) -> tuple[Graph, dict[str, Route]]:
         twins, ones = list(example.tensors(1 if BATCH in way.ones else example.batch)), dict.fromkeys(way.ones, 1)
         inputs = tuple(
             build.graph_input(spec.name, tuple(bind(size, ones) for size in example.shape_of(spec)), twin.dtype)
@@ -130,6 +144,7 @@ class Recorder:
             stack.enter_context(runner.lists)
             stack.enter_context(torch.backends.opt_einsum.flags(enabled=False))  # its planner fixes the sizes
             stack.enter_context(tracer.sizes.installed())
+            stack.enter_context(tracer.installed())
             stack.enter_context(self.caches.keyed_by_sizes(tracer))
             stack.enter_context(self.substitutes.installed(self._model, tracer.ledger, tracer))
             stack.enter_context(with_builtins(self._namespaces, symbolic_builtins(runner)))
@@ -141,11 +156,27 @@ class Recorder:
             with torch.inference_mode(), torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):
                 tensors = [tracer.wrap(node, twin.clone()) for node, (_, twin) in zip(inputs, twins, strict=True)]
                 tracer.ledger.inputs(tensors)
-                result = _call_traced(self._model, example.arguments(tensors), runner)
+                result = _call_traced(self._model, example.arguments(tensors), tracer, runner)
                 routes = _output_routes(result, self._keep, {spec.name for spec in example.inputs})
                 outputs = [calling.follow(result, route) for route in routes.values()]
                 tracer.ledger.outputs(outputs)
-                return Graph(inputs, tuple(map(tracer.read, outputs)), taps=taps), routes
+                return Graph(inputs, tracer.read_outputs(outputs), taps=taps), routes
+
+
+@functools.wraps(lift_loops, assigned=["__name__"])
+def _lift_loops(graph: Graph, tracer: ValueReader) -> Graph:
+    return tracer.finished(lift_loops(graph, tracer.loops, tracer.sizes))
+
+
+def _asks_if_compiling(code: list[tuple[CodeType, Namespace]]) -> bool:
+    """PyTorch's compiler asks too, around every dispatch mode."""
+    named = (
+        (name, space.get(name))
+        for part, space in code
+        if not str(space.get("__name__")).startswith("torch._dynamo")
+        for name in part.co_names
+    )
+    return any(name == asked.__name__ or value is asked for name, value in named for asked in _COMPILER_QUESTIONS)
 
 
 @contextmanager
@@ -166,7 +197,7 @@ def _following_modules(model: torch.nn.Module, tracer: Tracer) -> Iterator[dict[
     """Keeps the tracer's module path current, and collects each module's first output."""
     taps: dict[tuple[str, int], Node] = {}
     paths, calls = {module: path for path, module in model.named_modules()}, Counter[str]()
-    in_loops: set[str] = set()  # there, the number of calls depends on the length
+    in_loops: set[str] = set()  # there, the number of calls depends on the length or on values
 
     def enter(module: torch.nn.Module, args: Any) -> None:
         tracer.modules.append(paths[module])
@@ -174,7 +205,7 @@ def _following_modules(model: torch.nn.Module, tracer: Tracer) -> Iterator[dict[
     def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
         path = tracer.modules.pop()
         first = next((value for _, value in calling.leaves(result) if torch.is_tensor(value)), None)
-        if tracer.running:
+        if tracer.running or tracer.ledger.in_branch():
             in_loops.add(path)
         elif path and path not in in_loops and first is not None:
             with tracer.building("output"):
@@ -185,16 +216,16 @@ def _following_modules(model: torch.nn.Module, tracer: Tracer) -> Iterator[dict[
         yield taps
 
 
-def _call_traced(model: torch.nn.Module, arguments: dict[str, Any], runner: LoopRunner) -> Any:
-    tracer = runner.tracer
+def _call_traced(model: torch.nn.Module, arguments: dict[str, Any], tracer: ValueReader, runner: LoopRunner) -> Any:
     try:
-        with tracer, tracer.ledger, Interceptor(runner):
+        with tracer, tracer.ledger, Interceptor(runner, tracer):
             result = calling.call(model, arguments)
     except Exception as error:
         if tracer.error:
             raise tracer.error from error.__context__
         if isinstance(error, SeqxError):
             raise
+        tracer.widen_for(error)
         tracer.sizes.limits()  # a size that was fixed earlier is the likelier cause
         cause = str(error).partition("\n")[0]
         raise ExportError(
@@ -210,6 +241,8 @@ def _call_traced(model: torch.nn.Module, arguments: dict[str, Any], runner: Loop
 def _output_routes(result: Any, keep: Sequence[str] | None, taken: set[str]) -> dict[str, Route]:
     routes = {}
     for route, value in calling.leaves(result):
+        if isinstance(value, PackedPart) and not keep:
+            raise ExportError("The model returns a packed sequence. Pad it first, or name the outputs to keep.")
         if torch.is_tensor(value):
             name = ".".join(map(str, route if route and isinstance(route[0], str) else ("output", *route)))
             routes[f"output.{name}" if name in taken or name.startswith(("past.", "present.")) else name] = route

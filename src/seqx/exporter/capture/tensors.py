@@ -1,9 +1,10 @@
 """The tensors that a model sees while it is captured."""
 
+import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -11,7 +12,7 @@ from seqx.calling.namespaces import is_model_code
 from seqx.errors import ExportError
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import product
-from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.node import Node, Origin
 from seqx.exporter.ir.rewrite import rebuild
 
 Recipe = Callable[[Node], Node]
@@ -34,6 +35,22 @@ class Cell:
     ordinal: int = -1  # its place among the values of that step, once the step is over
     frozen: str = ""  # why it must not be written
     memory: Memory = field(default_factory=Memory)
+    doubles: list["Cell"] = field(default_factory=list)  # which are this very memory on one side of a branch
+    count: ClassVar[Callable[[], int]] = itertools.count().__next__
+    serial: int = field(default_factory=count)
+
+    def may_be(self, other: "Cell") -> None:
+        for cell in (other, *other.doubles):
+            if cell is not self and cell not in self.doubles:
+                self.doubles.append(cell)
+                cell.doubles.append(self)
+
+
+@dataclass(frozen=True)
+class Uncertain:
+    """The key of the variable in a cell whose double was written. The graph must not come to read it."""
+
+    origin: Origin
 
 
 class Traced(torch.Tensor):

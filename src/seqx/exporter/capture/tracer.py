@@ -13,14 +13,14 @@ from seqx.exporter.capture.ledger import Ledger
 from seqx.exporter.capture.location import Site, user_line, user_site
 from seqx.exporter.capture.loops.record import Loop
 from seqx.exporter.capture.sizes import SYMBOLIC, Sizes
-from seqx.exporter.capture.tensors import Cell, Refusal, Traced, write_through
+from seqx.exporter.capture.tensors import Cell, Refusal, Traced, Uncertain, write_through
 from seqx.exporter.ir import build
 from seqx.exporter.ir.dims import SizeMismatch
 from seqx.exporter.ir.node import Node, Origin, coming_from
 
 READS_A_VALUE = (
-    "needs the value of a tensor or of the step index in Python (`if`, `.item()`, NumPy), which a graph cannot "
-    "follow. Keep it in tensors: for a branch, write `torch.where(condition, a, b)`"
+    "needs a tensor's value as a plain Python number (for NumPy, a list, a size or an option), which a graph cannot "
+    "follow. Compute it with tensor operations"
 )
 KEEPS_STATE = (
     "writes into a parameter or buffer, so its result depends on earlier calls. "
@@ -87,11 +87,11 @@ class Tracer(TorchDispatchMode):
 
     def read(self, tensor: torch.Tensor) -> Node:
         if not isinstance(tensor, Traced):
-            return self._contents(Cell(build.constant(tensor)))
-        node = self._contents(tensor.cell)
+            return self.contents(Cell(build.constant(tensor)))
+        node = self.contents(tensor.cell)
         return tensor.recipe(node) if tensor.recipe else node
 
-    def _contents(self, cell: Cell) -> Node:
+    def contents(self, cell: Cell) -> Node:
         node = cell.node
         if cell.written_in:
             loop, step = cell.written_in
@@ -104,8 +104,14 @@ class Tracer(TorchDispatchMode):
         if not isinstance(tensor, Traced) or tensor.cell.frozen:
             raise Refusal(tensor.cell.frozen if isinstance(tensor, Traced) else KEEPS_STATE)
         cell = tensor.cell
-        cell.node = write_through(self._contents(cell), tensor.recipe, value) if tensor.recipe else value
-        cell.written_in = self.loop and self.loop.now
+        value = write_through(self.contents(cell), tensor.recipe, value) if tensor.recipe else value
+        self.store(cell, value, tensor.twin)
+        for double in cell.doubles:
+            self.store(double, build.variable(double.node.shape, double.node.dtype, Uncertain(self.origin(""))))
+
+    def store(self, cell: Cell, value: Node, twin: torch.Tensor | None = None) -> None:
+        """`twin` is the part of the cell's twin that is about to be written."""
+        cell.node, cell.written_in = value, self.loop and self.loop.now
         for loop in self.running:
             loop.touched.append(cell)
 
@@ -119,6 +125,10 @@ class Tracer(TorchDispatchMode):
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             torch.Tensor.data.__set__(tensor, alias)  # type: ignore[attr-defined]
         return tensor
+
+    def size(self, value: Any) -> Any:
+        """For a bound of a slice or a range, where the model may give what it read from a tensor."""
+        return value
 
     def real(self, value: Any) -> Any:
         if isinstance(value, SYMBOLIC):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -39,7 +40,12 @@ class _Run:
     outputs: list[Tensor]
     ledger: Ledger
     coverage: Coverage
-    forced: dict[Call, Any]
+    forced: dict[Call, tuple[Any, ...]]
+    captured: Ledger
+
+    @cached_property
+    def gap(self) -> Gap:
+        return Gap.between(self.ledger, self.captured, one_step=self.coverage.length == 1)
 
 
 class Comparer:
@@ -52,19 +58,52 @@ class Comparer:
         self._explained: set[tuple[int, Call]] = set()  # the calls that differ at a batch, and do no harm
         self._paths: set[frozenset[Call]] = set()  # that the model was seen to take, and to agree on
         self.visited: set[Site] = set()  # by the latest run that `compare` made
+        self._unreachable: set[Call] | None = None  # on the sides of branches that the first comparison did not take
         self.runs = 0  # that `compare` could make
         self.failure = Exception()  # of the latest run that failed
         self._on_input = _reading_inputs(trace.graph.roots)
 
     def compare(self, batch: int, length: int) -> str | None:
         """Raises a Disagreement, or gives a doubt about greater lengths, or nothing."""
-        own = [tensor.cpu() for _, tensor in replace(self._recorder.example, length=length).tensors(batch)]
-        run = self._run(self._draw(batch, length), length) or self._run(own, length)
+        run = self._run(self._draw(batch, length), length) or self._run(self._examples(batch, length), length)
         self.visited = run.ledger.visited if run else set()
         self.runs += run is not None
-        if run is None or not self._gap(run):
+        if run is None:
             return None
-        return self._approaching(*self._explain(batch, length), batch, length)
+        doubt = self._take_other_sides(run, batch)
+        return (self._approaching(*self._explain(batch, length), batch, length) if run.gap else None) or doubt
+
+    def _take_other_sides(self, run: _Run, batch: int) -> str | None:
+        """A run takes one side of each branch on a value. With forced answers, the others must match the trace too."""
+        captured, length = self._captured, run.coverage.length
+        unseen = {call: entry for call, entry in captured.live().items() if not entry.certain}
+        unseen = {call: entry for call, entry in unseen.items() if not (length == 1 and entry.late)}
+        pending, tried = [run], set()
+        while pending:
+            base = pending.pop()
+            unseen = {call: entry for call, entry in unseen.items() if call.site not in base.ledger.visited}
+            for call, answers in _other_answers(base.ledger, captured):
+                is_check = None not in captured.passing.get(call, [None])
+                if (call, answers) in tried or (len(answers) > 1 and not unseen):
+                    continue
+                tried.add((call, answers))
+                if other := self._run(run.inputs, length, forced=(base.forced or {}) | {call: answers}):
+                    extra = [*other.gap.real.keys() - run.gap.real, *other.gap.captured.keys() - run.gap.captured]
+                    if extra or (is_check and len(answers) == 1 and answers[0] not in captured.passing[call]):
+                        raise Disagreement(
+                            f"{_sizes(batch, length)} the other side of the test at {call.site} is not what was traced"
+                            f"{f', at {extra[0].site}' if extra else ''}. Use one path for every size, exported or not."
+                        )
+                    pending.append(other)
+        self._unreachable = set(unseen) if self._unreachable is None else self._unreachable
+        needs_steps = length == 1 and any(captured.entries[call].counts_steps for call in captured.followed)
+        if not needs_steps and (skipped := [call for call in unseen if call not in self._unreachable]):
+            raise Disagreement(
+                f"{_sizes(batch, length)} the model skips {skipped[0].site}. Use one path for every size."
+            )
+        if unseen and batch == 1 and BATCH in self._trace.tracer.sizes.differ_at_one:
+            return f"{next(iter(unseen)).site} is on a side of a branch that no run at batch 1 took."
+        return None
 
     def compare_far(self, batch: int, shortest: int, wanted: int, insist: bool) -> int:
         """Gives the length, up to the one that is wanted, at which the two were seen to agree."""
@@ -78,8 +117,7 @@ class Comparer:
         """By their values, even if they make the same calls. False if that cannot be told."""
         if (run := self._run(self._draw(batch, length), length)) is None:
             return False
-        gap = self._gap(run)
-        if all((batch, call) in self._explained for call in (*gap.real, *gap.captured)):
+        if all((batch, call) in self._explained for call in (*run.gap.real, *run.gap.captured)):
             return self._agrees(run)
         return bool(self._explain(batch, length))
 
@@ -114,7 +152,7 @@ class Comparer:
                 continue
             first = first or run
             coverage.merge(run.coverage)
-            gap.add(self._gap(run))
+            gap.add(run.gap)
             askers = dict.fromkeys(run.ledger.entries, run) | askers
             self._paths.add(frozenset(run.ledger.live()))
         where = _sizes(batch, length)
@@ -135,7 +173,7 @@ class Comparer:
         answer = next(iter(gap.real[call].answers))
         is_test = isinstance(answer, bool)
         for other in [not answer] if is_test else map(type(answer), _EXTREMES[type(answer) is int]):
-            forced = self._run(run.inputs, run.coverage.length, measured=True, forced={call: other})
+            forced = self._run(run.inputs, run.coverage.length, measured=True, forced={call: (other,)})
             if forced is None:
                 harmless = not is_test or is_deliberate(self.failure)
             elif harmless := not is_test and forced.ledger.entries.keys() == run.ledger.entries.keys():
@@ -146,7 +184,7 @@ class Comparer:
                 with suppress(Disagreement):
                     harmless = harmless or self._agrees(forced, gap)
                 coverage.merge(forced.coverage)
-                gap.add(Gap(self._gap(forced).real, {}))
+                gap.add(Gap(forced.gap.real, {}))
             if not harmless:
                 raise Disagreement(
                     f"{call.site} tests a tensor's value in Python, except while it is exported, and the result "
@@ -181,8 +219,8 @@ class Comparer:
         near = [calls[key] for key, _ in coverage.open_among(calls)]
         return f"{near[0].site} tests a position, on only one of the model's paths." if near else None
 
-    def _gap(self, run: _Run) -> Gap:
-        return Gap.between(run.ledger, self._captured, one_step=run.coverage.length == 1)
+    def _examples(self, batch: int, length: int) -> list[Tensor]:
+        return [tensor.cpu() for _, tensor in replace(self._recorder.example, length=length).tensors(batch)]
 
     def _draw(self, batch: int, length: int, seed: int = 0) -> list[Tensor]:
         return [torch.from_numpy(array) for array in draw(self._manifest, batch, length, seed)]
@@ -202,7 +240,9 @@ class Comparer:
         coverage = Coverage(length)
         ledger = Ledger(coverage if measured else None, forced)
         try:
-            return _Run(inputs, self._recorder.run(inputs, self._trace.routes, ledger), ledger, coverage, forced)
+            return _Run(
+                inputs, self._recorder.run(inputs, self._trace.routes, ledger), ledger, coverage, forced, self._captured
+            )
         except Exception as error:
             self.failure = error
             return None
@@ -222,7 +262,7 @@ class Comparer:
 
         The run's coverage gains the graph's decisions that it, or the runs behind `known`, did not make.
         """
-        gap, (batch, length) = self._gap(run), self._sizes_of(run).values()
+        gap, (batch, length) = run.gap, self._sizes_of(run).values()
         watched = self._decisions(Gap({}, gap.captured | known.captured)) if known is not None else {}
 
         def observe(node: Node, args: Sequence[Any]) -> None:
@@ -253,6 +293,17 @@ class Comparer:
 
 def _sizes(batch: int, length: int) -> str:
     return f"At batch {batch} and length {length},"
+
+
+def _other_answers(real: Ledger, captured: Ledger) -> Iterator[tuple[Call, tuple[Any, ...]]]:
+    """To give in turn at each read that the trace followed. Two tests in one `if` count as one call."""
+    for call, entry in real.entries.items():
+        for kind in set(map(type, entry.answers)) if call in captured.followed else ():
+            if kind is not bool:
+                yield from ((call, (kind(value),)) for value in _EXTREMES[kind is int] if captured.tests_numbers)
+            elif call in captured.passing or captured.tests_numbers:
+                yield from ((call, (answer,)) for answer in (True, False) if entry.answers != {answer})
+                yield from ((call, answers) for answers in ((True, False), (False, True)))
 
 
 def _one_sided(gap: Gap) -> list[Call]:

@@ -10,11 +10,12 @@ from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import Dim
 from seqx.exporter.ir.flow import Chunk, Streamed
 from seqx.exporter.ir.node import Node
-from seqx.exporter.ir.ops.base import Op, Sources, Type
+from seqx.exporter.ir.ops.base import Sources, Type
+from seqx.exporter.ir.ops.layout import Layout
 from seqx.exporter.ir.targets import OnnxTarget, ScriptTarget
 
 
-class Checked(Op):
+class Checked(Layout):
     """Its first argument, if every element of its second is true. Otherwise the call fails, and quotes the message."""
 
     message: str
