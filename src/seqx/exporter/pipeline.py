@@ -102,6 +102,7 @@ def export(
     if not isinstance(chat, ChatSettings | None):
         raise InputError(f"chat must be a seqx.runtime.chat.ChatSettings, not a {type(chat).__name__}.")
     end_tokens = _token_ids(end_tokens)
+    onnx_opset = opset if format == "onnx" else None
     announce = progress or (lambda stage: None)
     with widened(model) as converted, preserved(model) as guard, replacing(path) as draft:
         example = Example.of(model, example_inputs, time_axis, max_length)
@@ -113,7 +114,9 @@ def export(
                 example, captured = capture_widest(
                     model,
                     example,
-                    lambda sized: capture(model, sized, outputs, guard, synthetic, max_length),
+                    lambda sized: capture(
+                        model, sized, outputs, guard, synthetic, max_length, unrolls=step, opset=onnx_opset
+                    ),
                     guard,
                     _why_length_must_vary(example, step, last_only, synthetic, max_length),
                 )
@@ -133,7 +136,7 @@ def export(
             manifest = replace(manifest, cases=cases.record(original, manifest))
             announce("Writing the file")
             sizes = {BATCH: batch, TIME: 1, **describe.step_capacities(stateful, manifest.max_length)} if step else {}
-            options = OnnxOptions(opset, inline, sizes) if format == "onnx" else None
+            options = OnnxOptions(captured.opset, inline, sizes) if captured.opset else None
             manifest = _write(model, stateful, manifest, options, draft)
             if length := length_with_another_answer(draft, original):
                 manifest = _write(model, graph, _without_state(manifest, _SHORT.format(length)), options, draft)
