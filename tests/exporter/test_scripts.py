@@ -143,6 +143,41 @@ def test_pytorchs_own_layers(layer, tmp_path):
     assert export_and_compare(model, noise(2, 40, 4), tmp_path / "m.onnx").fused
 
 
+def shifted(x: Tensor) -> Tensor:
+    y = x.clone()
+    for t in range(1, x.size(1)):
+        y[:, t] = y[:, t - 1] / 2 + x[:, t]
+    return y
+
+
+def zipped(x: Tensor) -> Tensor:
+    h, states = x[:, 0], []
+    for t, (value, keep) in enumerate(zip(x.unbind(1), x.sigmoid().unbind(1))):  # noqa: B905
+        h = value if t == 0 else keep * h + value
+        states.append(h)
+    gates = [state.tanh() for state in states]
+    return torch.stack([state * gate for state, gate in zip(states, gates)], 1)  # noqa: B905
+
+
+@pytest.mark.parametrize("function", [shifted, zipped])
+def test_other_forms_of_loop(function, tmp_path):
+    scripted = torch.jit.script(function)
+    assert export_and_compare(Lambda(lambda m, x: scripted(x)), noise(2, 40, 4), tmp_path / "m.onnx").fused
+
+
+@pytest.mark.parametrize(
+    "compiled", [torch.jit.script, lambda layer: torch.jit.trace(layer, noise(3, 5, 4), check_trace=False)]
+)
+def test_a_transformer_layer(compiled, tmp_path):
+    layer = compiled(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval())
+    export_and_compare(layer, noise(2, 40, 4), tmp_path / "m.onnx", streams=False)
+
+
+def test_a_script_with_no_forward(tmp_path):
+    with pytest.raises(seqx.InputError, match="no `forward`"):
+        seqx.export(torch.jit.script(nn.GRU(4, 4)), (noise(2, 9, 4),), tmp_path / "m.onnx")
+
+
 class Pair(NamedTuple):
     total: Tensor
     extras: dict[str, Tensor]

@@ -95,7 +95,11 @@ def assemble(model: torch.nn.Module, values: Mapping[Route, Any]) -> dict[str, A
 
 
 def signature_of(function: Any) -> inspect.Signature:
-    """Of a Python function, or of a scripted one, which may have no source."""
+    """Of a function or a module's `forward`. A scripted one may have no source."""
+    if isinstance(function, torch.nn.Module):
+        if not hasattr(function, "forward"):
+            raise InputError("The scripted module has no `forward`. Export a module whose forward calls its method.")
+        function = function.forward
     if not isinstance(function, torch.ScriptFunction | torch.ScriptMethod):  # type: ignore[attr-defined]
         return inspect.signature(function)
     kind, parameters = inspect.Parameter, []
@@ -113,7 +117,7 @@ def signature_of(function: Any) -> inspect.Signature:
 
 def name_arguments(model: torch.nn.Module, example: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
     """Positional or keyword arguments as one dict, keyed by the parameters of `forward`."""
-    signature = signature_of(model.forward)
+    signature = signature_of(model)
     try:
         bound = signature.bind(**example) if isinstance(example, Mapping) else signature.bind(*example)
     except TypeError as error:
@@ -128,7 +132,7 @@ def name_arguments(model: torch.nn.Module, example: Sequence[Any] | Mapping[str,
 def call(model: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """The inverse of `name_arguments`. Leading arguments go by position, as hooks and wrappers expect."""
     keywords, positional = dict(arguments), []
-    for name, parameter in signature_of(model.forward).parameters.items():  # type: ignore[attr-defined]
+    for name, parameter in signature_of(model).parameters.items():  # type: ignore[attr-defined]
         if name not in keywords or parameter.kind is parameter.KEYWORD_ONLY:
             break
         value = keywords.pop(name)

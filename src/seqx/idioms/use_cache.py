@@ -19,7 +19,7 @@ def without_cache(
 
 
 def _takes_it(model: nn.Module, arguments: Callable[[], Mapping[str, Any]]) -> bool:
-    parameters = calling.signature_of(model.forward).parameters
+    parameters = calling.signature_of(model).parameters
     if "use_cache" in parameters:
         return True
     if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()) or not any(map(_knows_it, model.modules())):

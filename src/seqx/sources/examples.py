@@ -140,7 +140,7 @@ def _read_example(
 
 
 def _parameters(model: nn.Module) -> dict[str, inspect.Parameter]:
-    everything = calling.signature_of(model.forward).parameters
+    everything = calling.signature_of(model).parameters
     return {name: p for name, p in everything.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
@@ -157,7 +157,7 @@ def _token_parameter(model: nn.Module) -> str:
 
 
 def _bind(model: nn.Module, tensors: dict[str, Tensor]) -> tuple[Tensor, ...] | dict[str, Any]:
-    kinds = {parameter.kind for parameter in calling.signature_of(model.forward).parameters.values()}
+    kinds = {parameter.kind for parameter in calling.signature_of(model).parameters.values()}
     parameters = _parameters(model)
     if inspect.Parameter.VAR_POSITIONAL in kinds and not parameters:
         return tuple(tensors.values())

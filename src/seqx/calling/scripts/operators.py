@@ -236,6 +236,7 @@ _ANY: dict[str, Function] = {
     "prim::NumToTensor": _number_as_tensor,
     "prim::RaiseException": _raise,
     "prim::TupleIndex": operator.getitem,
+    "seqx::truncated_quotient": lambda a, b: a // b if (a >= 0) == (b > 0) else -(-a // b),
     "prim::tolist": lambda x, *types: x.tolist(),
 }
 # These take sizes or step indices, which capture follows only through PyTorch's Python interface.

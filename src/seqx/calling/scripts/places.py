@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 # Capture takes code with these globals for the model's, and puts its own `range` and `len` among them.
-_MODEL: dict[str, Any] = {"__name__": "<TorchScript>"}
-_LIBRARY: dict[str, Any] = {"__name__": "torch"}
+_MODEL: dict[str, Any] = {"__name__": "<TorchScript>", "__builtins__": builtins}
+_LIBRARY: dict[str, Any] = {"__name__": "torch", "__builtins__": builtins}
 
 _CALL = "def scripted(function, args): return function(*args)"
 _LOOP = """def scripted(items, step, values):

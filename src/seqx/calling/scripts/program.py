@@ -1,21 +1,24 @@
 """A TorchScript graph as a list of Python calls, with Python's own `if` and `for` for its blocks."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from seqx.calling.scripts.operators import UNBOUNDED, Function, Untranslatable, function_for
-from seqx.calling.scripts.places import Place, builtin, users_line
+from seqx.calling.scripts.loops import what_is_looped_over
+from seqx.calling.scripts.operators import Function, Untranslatable, function_for
+from seqx.calling.scripts.places import Place, users_line
 from seqx.calling.scripts.traces import with_plain_sizes
 from seqx.errors import ExportError
 
 Values = dict[str, Any]  # by their names in the graph
 
 _METHOD, _CALLED_FROM = "seqx::method", "seqx::called_from"
+_ATTENTION_LAYER = re.compile(r"__torch__\.torch\.nn\.modules\..*\.(TransformerEncoderLayer|MultiheadAttention)")
 
 
 class _Instruction(NamedTuple):
@@ -46,7 +49,10 @@ class Program:
     """Called with the graph's inputs. `call_method` takes a compiled module, a method's name and its arguments."""
 
     def __init__(self, callee: Any, call_method: Function) -> None:
-        self._callee, self._call_method = callee, call_method
+        self._call_method = call_method
+        # These two fuse a whole layer into one operation, which has no translation, unless autocast is on.
+        owner = callee.owner._type().qualified_name() if isinstance(callee, torch.ScriptMethod) else ""
+        self._has_a_shortcut = bool(_ATTENTION_LAYER.fullmatch(owner))
         self._line: tuple[str, int] | None = None
         self._columns = itertools.count()
         with _disable_current_modes(), torch._C.DisableTorchFunction():
@@ -55,13 +61,13 @@ class Program:
     def __call__(self, *arguments: Any) -> Any:
         return _alone(self._body, *arguments)
 
-    def _block(self, block: Any, item: torch.Value | None = None, given: Sequence[torch.Node] = ()) -> _Block:
-        """Each node in `given` only hands on the parameter `item`."""
+    def _block(self, block: Any, fetched: Mapping[str, Function] | None = None) -> _Block:
+        """A loop's block takes each value in `fetched` from its item, which is its first parameter."""
         nodes, instructions = list(block.nodes()), []
         for node in nodes:
             results = _names(node.outputs())
-            is_given = any(results == _names(other.outputs()) for other in given)
-            run = partial(_fetch, item.debugName()) if item and is_given else self._node(node)
+            take = fetched.get(results[0]) if fetched and results else None
+            run = partial(_fetch, take, next(block.inputs()).debugName()) if take else self._node(node)
             instructions.append(_Instruction(run, results, []))
         last_use = {name: place for place, node in enumerate(nodes) for name in _names(_used_by(node))}
         kept = _names(block.outputs())
@@ -91,29 +97,18 @@ class Program:
         if node.kind() in (_METHOD, "prim::CallMethod"):
             name = node.s("name")
             return lambda owner, *arguments: self._call_method(owner, name, *arguments)
+        if node.kind() == "aten::is_autocast_enabled" and self._has_a_shortcut:
+            return lambda *device: True
         if node.kind() == "prim::fork":
             return partial(_alone, self._block(_prepared(node.g("Subgraph"))))
         return function_for(node)
 
     def _loop(self, node: torch.Node, place: Place) -> Callable[[Values], Any]:
-        """TorchScript counts every loop from 0. Where the count only fetches items, they are looped over instead."""
-        count, starts, *firsts = node.inputs()
-        (block,), source = node.blocks(), count.node()
-        index, operands = next(block.inputs()), _names(source.inputs()) if source.kind() != "prim::Param" else []
-        users = [use.user for use in index.uses()]
-
-        def only(kind: str, arguments: list[str]) -> bool:
-            return all(user.kind() == kind and _names(user.inputs()) == arguments for user in users)
-
-        items: Function
-        if source.kind() == "aten::__range_length" and only("aten::__derive_index", [*_names([index]), *operands[::2]]):
-            items = _range
-        elif _counts_a_list(source, block) and only("aten::__getitem__", [*operands, *_names([index])]):
-            items = iter
-        else:
-            items, operands, users = _count, _names([count]), []
-        body = self._block(block, index, users)
-        return partial(_repeat, place, partial(_apply, place, items, operands), body, *_names([starts, *firsts]))
+        _, starts, *firsts = node.inputs()
+        looped = what_is_looped_over(node)
+        body = self._block(next(node.blocks()), looped.fetched)
+        items = partial(_apply, place, looped.items, _names(looped.operands))
+        return partial(_repeat, place, items, body, *_names([starts, *firsts]))
 
 
 def _prepared(original: torch.Graph) -> torch.Graph:
@@ -138,21 +133,14 @@ def _is_given(value: torch.Value, graph: torch.Graph) -> bool:
     return value.debugName() in _names(graph.inputs())
 
 
-def _counts_a_list(source: torch.Node, block: torch.Block) -> bool:
-    """Whether the node is the length of a list, and the block does nothing with that list but fetch its items."""
-    if source.kind() != "aten::len" or not isinstance(source.input().type(), torch.ListType):
-        return False
-    name = source.input().debugName()
-    readers = (node for node in block.nodes() if name in _names(_used_by(node)))
-    return all(node.kind() == "aten::__getitem__" for node in readers)
-
-
 def _names(values: Any) -> list[str]:
     return [value.debugName() for value in values]
 
 
 def _used_by(node: torch.Node) -> Iterator[torch.Value]:
     yield from node.inputs()
+    if node.kind() == "prim::Loop":
+        yield from what_is_looped_over(node).operands
     for block in node.blocks():
         for inner in (*block.nodes(), block.returnNode()):
             yield from _used_by(inner)
@@ -163,8 +151,8 @@ def _alone(body: _Block, *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _fetch(name: str, values: Values) -> Any:
-    return values[name]
+def _fetch(take: Function, item: str, values: Values) -> Any:
+    return take(values[item])
 
 
 def _refuse(place: Place, reason: str, values: Values) -> NoReturn:
@@ -184,14 +172,6 @@ def _one_or_all(results: list[Any]) -> Any:
 
 def _branch(place: Place, condition: str, then: _Block, otherwise: _Block, values: Values) -> Any:
     return _one_or_all((then if place.call(bool, values[condition]) else otherwise)(values))
-
-
-def _range(*bounds: Any) -> Any:
-    return builtin("range")(*bounds)
-
-
-def _count(count: Any) -> Any:
-    return itertools.count() if isinstance(count, int) and count == UNBOUNDED else _range(count)
 
 
 def _repeat(place: Place, items: Callable[[Values], Any], body: _Block, starts: str, *rest: Any) -> Any:

@@ -10,6 +10,8 @@ _ON_NUMBERS = {
     "aten::neg": "aten::neg",
     "aten::floor_divide": "aten::floordiv",
     "aten::remainder": "aten::remainder",
+    "floor division": "aten::floordiv",
+    "trunc division": "seqx::truncated_quotient",
 }
 
 
@@ -34,8 +36,8 @@ def _number(graph: torch.Graph, value: torch.Value) -> torch.Value | None:
     if node.kind() == "prim::NumToTensor":
         return _number(graph, node.input())
     kind, inputs = node.kind(), list(node.inputs())
-    if kind == "aten::div" and len(inputs) == 3 and inputs[2].toIValue() == "floor":
-        kind, inputs = "aten::floor_divide", inputs[:2]
+    if kind == "aten::div" and len(inputs) == 3:
+        kind, inputs = f"{inputs[2].toIValue()} division", inputs[:2]
     if kind not in _ON_NUMBERS or (len(inputs) == 3 and inputs[2].toIValue() != 1):
         return None
     operands = [_number(graph, operand) for operand in inputs[:2]]
