@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from seqx import calling
 from seqx.calling.precision import as_input
+from seqx.calling.scripts import as_python
 from seqx.errors import InputError
 from seqx.exporter import example
 from seqx.runtime.files import read_arrays
@@ -78,7 +79,7 @@ def make_example(
     # One row, as in the exporter: a model may be right only for rows that run alone.
     arguments = trial.named if inferred else trial.arguments(trial.first_row())
     fix = f"Describe its inputs with {_SPEC_HELP}, or give real ones with --example."
-    with seeded(), blaming("run the model", fix), torch.no_grad(), _Lookups() as lookups:
+    with seeded(), blaming("run the model", fix), torch.no_grad(), as_python(), _Lookups() as lookups:
         try:
             result = calling.call(model, arguments)
         except Exception:
@@ -150,10 +151,14 @@ def _required(model: nn.Module) -> list[str]:
 
 def _token_parameter(model: nn.Module) -> str:
     names = _required(model) or list(_parameters(model))[:1] or ["tokens"]
-    if len(names) > 1 or not any(isinstance(module, nn.Embedding) for module in model.modules()):
+    if len(names) > 1 or not any(map(_is_an_embedding, model.modules())):
         examples = " ".join(f"--input '{name}:float32[batch,time,SIZE]'" for name in names)
         raise InputError(f"Cannot tell what the model takes. Give {examples} or the like, or --example INPUTS.npz.")
     return names[0]
+
+
+def _is_an_embedding(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) or getattr(module, "original_name", None) == "Embedding"  # if scripted
 
 
 def _bind(model: nn.Module, tensors: dict[str, Tensor]) -> tuple[Tensor, ...] | dict[str, Any]:
@@ -183,6 +188,8 @@ class _Lookups(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.embedding:
             self.ids.append(args[0])
+        elif func is torch.ops.aten.embedding.default:
+            self.ids.append(args[1])
         return func(*args, **(kwargs or {}))
 
     def saw(self, tokens: Tensor) -> bool:

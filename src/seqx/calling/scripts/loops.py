@@ -34,7 +34,7 @@ def what_is_looped_over(loop: torch.Node) -> Looped:
         start, stop, step = source.inputs()
         if all(takes(user, "aten::__derive_index", index, start, step) for user in users):
             return Looped(_range, [start, stop, step], unread | {user.output().debugName(): _whole for user in users})
-    if (lists := _lists_counted(count)) and not any(_may_change(items, block) for items in lists):
+    if (lists := _lists_counted(count)) and not any(_may_change(items, loop) for items in lists):
         fetched = {
             user.output().debugName(): itemgetter(place) if len(lists) > 1 else _whole
             for user in users
@@ -57,10 +57,10 @@ def _lists_counted(count: torch.Value) -> list[torch.Value]:
     return [items for part in parts for items in part] if all(parts) else []
 
 
-def _may_change(items: torch.Value, block: torch.Block) -> bool:
+def _may_change(items: torch.Value, loop: torch.Node) -> bool:
     def is_inside(node: torch.Node) -> bool:
-        owner = node.owningBlock()
-        return owner is block or (owner.owningNode() is not None and is_inside(owner.owningNode()))
+        owner = node.owningBlock().owningNode()
+        return node is loop or (owner is not None and is_inside(owner))
 
     return any(use.user.kind() != "aten::__getitem__" and is_inside(use.user) for use in items.uses())
 
