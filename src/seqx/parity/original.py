@@ -1,7 +1,7 @@
 """The PyTorch model behind an exported file, called the way the file is."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class Original:
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
         with calling.evaluating(self.model):
             if self.manifest.adjustments and not self._namespaces:
-                self._namespaces = namespaces_used(lambda: self._run(self._first_row(inputs)))
+                self._find_namespaces(self._first_row(inputs))
             with adjusted(self.model, self._namespaces, self.manifest.adjustments):
                 result = self._run(inputs)
         outputs = []
@@ -39,6 +39,17 @@ class Original:
                 value = value.narrow(spec.last_of, -1, 1)
             outputs.append(value.detach().cpu().numpy().copy())
         return tuple(outputs)
+
+    def _find_namespaces(self, inputs: Sequence[np.ndarray]) -> None:
+        """The model may get further only when the code that it has reached so far is corrected."""
+        results: list[Any] = []
+
+        def attempt() -> None:
+            with suppress(Exception), adjusted(self.model, self._namespaces, self.manifest.adjustments):
+                results.append(self._run(inputs))
+
+        while not results and len(found := namespaces_used(attempt)) > len(self._namespaces):
+            self._namespaces = found
 
     def in_float32(self) -> AbstractContextManager[Any]:
         """Calls belong inside this, since a half-precision model is exported as float32."""
