@@ -102,8 +102,9 @@ def signature_of(function: Any) -> inspect.Signature:
         function = function.forward
     if not isinstance(function, torch.ScriptFunction | torch.ScriptMethod):  # type: ignore[attr-defined]
         return inspect.signature(function)
-    kind, parameters = inspect.Parameter, []
-    for argument in function.schema.arguments[isinstance(function, torch.ScriptMethod) :]:
+    schema: Any = function.schema
+    kind, parameters = inspect.Parameter, list[inspect.Parameter]()
+    for argument in schema.arguments[isinstance(function, torch.ScriptMethod) :]:
         way = kind.KEYWORD_ONLY if argument.kwarg_only else kind.POSITIONAL_OR_KEYWORD
         default = argument.default_value if argument.has_default_value() else kind.empty
         name = (

@@ -37,6 +37,6 @@ def _takes_it(model: nn.Module, arguments: Callable[[], Mapping[str, Any]]) -> b
 
 
 def _knows_it(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(getattr(module, "forward", None)), "__code__", None)
+    code = getattr(inspect.unwrap(getattr(module, "forward", module)), "__code__", None)
     words = (*code.co_varnames, *code.co_consts) if code else ()
     return "use_cache" in words or hasattr(getattr(module, "config", None), "use_cache")

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -53,9 +54,7 @@ def as_python() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_running.reset, _running.set(_Running()))
         for kind in (torch.ScriptFunction, torch.ScriptMethod):  # type: ignore[attr-defined]
-            compiled = vars(kind)["__call__"]
-            stack.callback(setattr, kind, "__call__", compiled)
-            kind.__call__ = _redirected(kind.__call__)
+            stack.enter_context(patch.object(kind, "__call__", _redirected(kind.__call__)))
         yield
 
 

@@ -6,23 +6,24 @@ from typing import Any, NamedTuple
 
 import torch
 
+from seqx.calling.scripts.graphs import Node, Value
 from seqx.calling.scripts.operators import UNBOUNDED, Function
 from seqx.calling.scripts.places import builtin
 
 
 class Looped(NamedTuple):
     items: Function  # gives the iterable
-    operands: list[torch.Value]  # of that function
+    operands: list[Value]  # of that function
     fetched: dict[str, Function]  # the block's values that come from an item, by name
 
 
-def what_is_looped_over(loop: torch.Node) -> Looped:
+def what_is_looped_over(loop: Node) -> Looped:
     count, block = next(loop.inputs()), next(loop.blocks())
     index, source = next(block.inputs()), count.node()
     users = [use.user for use in index.uses() if use.user.kind() != "aten::__derive_index" or use.user.hasUses()]
     unread = {use.user.output().debugName(): _nothing for use in index.uses() if not any(use.user is u for u in users)}
 
-    def takes(user: torch.Node, kind: str, *arguments: torch.Value) -> bool:
+    def takes(user: Node, kind: str, *arguments: Value) -> bool:
         is_in_block = user.owningBlock() is block
         return (
             is_in_block
@@ -46,7 +47,7 @@ def what_is_looped_over(loop: torch.Node) -> Looped:
     return Looped(_count, [count], {})
 
 
-def _lists_counted(count: torch.Value) -> list[torch.Value]:
+def _lists_counted(count: Value) -> list[Value]:
     """One list, or those that are zipped. `enumerate` zips with a range that has no end."""
     node = count.node()
     if node.kind() == "aten::len":
@@ -57,8 +58,8 @@ def _lists_counted(count: torch.Value) -> list[torch.Value]:
     return [items for part in parts for items in part] if all(parts) else []
 
 
-def _may_change(items: torch.Value, loop: torch.Node) -> bool:
-    def is_inside(node: torch.Node) -> bool:
+def _may_change(items: Value, loop: Node) -> bool:
+    def is_inside(node: Node) -> bool:
         owner = node.owningBlock().owningNode()
         return node is loop or (owner is not None and is_inside(owner))
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from seqx.calling.scripts.graphs import Node
 from seqx.calling.scripts.places import builtin
 
 Function = Callable[..., Any]
@@ -29,7 +30,7 @@ class Untranslatable(Exception):
     """The text follows the node's line in the refusal."""
 
 
-def function_for(node: torch.Node) -> Function:
+def function_for(node: Node) -> Function:
     """It takes the node's inputs. A node with several outputs gives them as a sequence."""
     kind, inputs = node.kind(), list(node.inputs())
     name = kind.partition("::")[2]
@@ -116,7 +117,7 @@ def _power(base: Any, exponent: Any) -> Any:
     return (base * 1.0) ** exponent
 
 
-def _unpacking(node: torch.Node) -> Function:
+def _unpacking(node: Node) -> Function:
     count = node.outputsSize()
 
     def unpack(items: Any) -> Any:
@@ -127,29 +128,29 @@ def _unpacking(node: torch.Node) -> Function:
     return unpack
 
 
-def _tuple(node: torch.Node) -> Function:
+def _tuple(node: Node) -> Function:
     kind = node.output().type()
     fields = ", ".join(rf"(\w+) : {re.escape(part.str())}" for part in kind.containedTypes())
     names = re.fullmatch(rf"NamedTuple\({fields}\)", kind.str())  # Python is shown them in no other way
     return namedtuple("Result", names.groups(), rename=True) if names else lambda *items: items
 
 
-def _constant(node: torch.Node) -> Function:
+def _constant(node: Node) -> Function:
     value = node.output().toIValue()
     return value.copy if isinstance(value, list | dict) else lambda: value
 
 
-def _is_of_a_module(node: torch.Node) -> bool:
+def _is_of_a_module(node: Node) -> bool:
     owner = next(node.inputs()).node()
     return owner.kind() != "prim::CreateObject"
 
 
-def _getter(node: torch.Node) -> Function:
+def _getter(node: Node) -> Function:
     name = node.s("name")
-    return lambda owner: owner.getattr(name) if isinstance(owner, torch.ScriptObject) else vars(owner)[name]
+    return lambda owner: owner.getattr(name) if isinstance(owner, torch.ScriptObject) else vars(owner)[name]  # type: ignore[attr-defined]
 
 
-def _setter(node: torch.Node) -> Function:
+def _setter(node: Node) -> Function:
     name = node.s("name")
 
     def assign(owner: Any, value: Any) -> None:
@@ -163,8 +164,8 @@ def _setter(node: torch.Node) -> Function:
     return assign
 
 
-def _python_call(node: torch.Node) -> Function:
-    function, convention, fixed = node.pyobj(), node.cconv(), node.scalar_args()  # type: ignore[attr-defined]
+def _python_call(node: Node) -> Function:
+    function, convention, fixed = node.pyobj(), node.cconv(), node.scalar_args()
 
     def call(*args: Any) -> Any:
         sources = {"d": iter(args), "c": iter(fixed)}
@@ -173,14 +174,14 @@ def _python_call(node: torch.Node) -> Function:
     return call
 
 
-def _context(node: torch.Node) -> Function:
+def _context(node: Node) -> Function:
     if not str(next(node.inputs()).type()).endswith((".no_grad", ".record_function")):
         raise Untranslatable("has a `with` block, which seqx cannot follow in TorchScript")
     return _nothing
 
 
-def _instance_test(node: torch.Node) -> Function:
-    kinds: Sequence[Any] = node.tys("types")  # type: ignore[attr-defined]
+def _instance_test(node: Node) -> Function:
+    kinds: Sequence[Any] = node.tys("types")
     classes = {"Tensor": Tensor, "List": list, "Tuple": tuple, "Dict": dict, "String": str, "None": NoneType}
     classes |= {"Int": int, "Float": float, "Bool": bool}
     wanted = tuple(classes[name] for kind in kinds if (name := kind.kind().removesuffix("Type")) in classes)
@@ -202,7 +203,7 @@ def _listed(*items: Any) -> list[Any]:
     return [*items]
 
 
-_FROM_NODE: dict[str, Callable[[torch.Node], Function]] = {
+_FROM_NODE: dict[str, Callable[[Node], Function]] = {
     "prim::Constant": _constant,
     "prim::Enter": _context,
     "prim::Exit": _context,
@@ -266,7 +267,7 @@ _PLAIN: dict[str, Function] = {
     "aten::pow": _power,
     "aten::remainder": operator.mod,
     "aten::slice": lambda items, *bounds: items[_span(*bounds)],
-    "aten::sqrt": torch.sym_sqrt,  # type: ignore[attr-defined]
+    "aten::sqrt": torch.sym_sqrt,
     "prim::abs": abs,
     "prim::max": lambda *items: builtin("max")(*items),
     "prim::min": lambda *items: builtin("min")(*items),

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from seqx.calling.scripts.graphs import Node
+
 # Capture takes code with these globals for the model's, and puts its own `range` and `len` among them.
 _MODEL: dict[str, Any] = {"__name__": "<TorchScript>", "__builtins__": builtins}
 _LIBRARY: dict[str, Any] = {"__name__": "torch", "__builtins__": builtins}
@@ -31,7 +33,7 @@ def builtin(name: str) -> Any:
     return _MODEL.get(name) or getattr(builtins, name)
 
 
-def users_line(node: torch.Node) -> tuple[str, int] | None:
+def users_line(node: Node) -> tuple[str, int] | None:
     """None for a node of PyTorch's own code."""
     lines = [(a or c, int(b or d)) for a, b, c, d in _LINE.findall(node.sourceRange())]
     own = str(Path(torch.__file__).parent)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from seqx.calling.scripts.graphs import Block, Graph, Node, Value
 from seqx.calling.scripts.loops import what_is_looped_over
 from seqx.calling.scripts.operators import Function, Untranslatable, function_for
 from seqx.calling.scripts.places import Place, users_line
@@ -61,7 +62,7 @@ class Program:
     def __call__(self, *arguments: Any) -> Any:
         return _alone(self._body, *arguments)
 
-    def _block(self, block: Any, fetched: Mapping[str, Function] | None = None) -> _Block:
+    def _block(self, block: Block | Graph, fetched: Mapping[str, Function] | None = None) -> _Block:
         """A loop's block takes each value in `fetched` from its item, which is its first parameter."""
         nodes, instructions = list(block.nodes()), []
         for node in nodes:
@@ -77,13 +78,14 @@ class Program:
                     instructions[last_use.get(name, place)].spent.append(name)
         return _Block(_names(block.inputs()), instructions, kept)
 
-    def _node(self, node: torch.Node) -> Callable[[Values], Any]:
+    def _node(self, node: Node) -> Callable[[Values], Any]:
         kind, inputs = node.kind(), _names(node.inputs())
         if kind != "prim::Constant":  # those are pooled, far from where they are used
             self._line = users_line(node) or self._line
         place = Place(self._line, next(self._columns))
         if kind == "prim::If":
-            return partial(_branch, place, inputs[0], *map(self._block, node.blocks()))
+            then, otherwise = map(self._block, node.blocks())
+            return partial(_branch, place, inputs[0], then, otherwise)
         if kind == "prim::Loop":
             return self._loop(node, place)
         try:
@@ -91,7 +93,7 @@ class Program:
         except Untranslatable as reason:  # only if it is reached
             return partial(_refuse, place, str(reason))
 
-    def _function(self, node: torch.Node) -> Function:
+    def _function(self, node: Node) -> Function:
         if node.kind() == _CALLED_FROM:
             return lambda: None
         if node.kind() in (_METHOD, "prim::CallMethod"):
@@ -103,7 +105,7 @@ class Program:
             return partial(_alone, self._block(_prepared(node.g("Subgraph"))))
         return function_for(node)
 
-    def _loop(self, node: torch.Node, place: Place) -> Callable[[Values], Any]:
+    def _loop(self, node: Node, place: Place) -> Callable[[Values], Any]:
         _, starts, *firsts = node.inputs()
         looped = what_is_looped_over(node)
         body = self._block(next(node.blocks()), looped.fetched)
@@ -111,9 +113,9 @@ class Program:
         return partial(_repeat, place, items, body, *_names([starts, *firsts]))
 
 
-def _prepared(original: torch.Graph) -> torch.Graph:
+def _prepared(original: Graph) -> Graph:
     """A copy with its functions inlined, since Python cannot get at their graphs. Calls of modules stay calls."""
-    graph = original.copy()  # type: ignore[attr-defined]
+    graph = original.copy()
     for node in graph.findAllNodes("prim::CallFunction"):
         graph.create(_CALLED_FROM, 0).copyMetadata(node).insertBefore(node)
     for node in graph.findAllNodes("prim::CallMethod"):
@@ -126,7 +128,7 @@ def _prepared(original: torch.Graph) -> torch.Graph:
     return with_plain_sizes(graph)
 
 
-def _is_given(value: torch.Value, graph: torch.Graph) -> bool:
+def _is_given(value: Value, graph: Graph) -> bool:
     """As a module is, unlike an object that the graph makes."""
     if value.node().kind() == "prim::GetAttr":
         return _is_given(value.node().input(), graph)
@@ -137,7 +139,7 @@ def _names(values: Any) -> list[str]:
     return [value.debugName() for value in values]
 
 
-def _used_by(node: torch.Node) -> Iterator[torch.Value]:
+def _used_by(node: Node) -> Iterator[Value]:
     yield from node.inputs()
     if node.kind() == "prim::Loop":
         yield from what_is_looped_over(node).operands

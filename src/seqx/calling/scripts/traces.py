@@ -2,6 +2,8 @@
 
 import torch
 
+from seqx.calling.scripts.graphs import Graph, Node, Value
+
 _READERS = ("aten::Int", "aten::ScalarImplicit")
 _ON_NUMBERS = {
     "aten::add": "aten::add",
@@ -15,7 +17,7 @@ _ON_NUMBERS = {
 }
 
 
-def with_plain_sizes(graph: torch.Graph) -> torch.Graph:
+def with_plain_sizes(graph: Graph) -> Graph:
     for reader in [node for kind in _READERS for node in graph.findAllNodes(kind)]:
         graph.setInsertPoint(reader)
         if (number := _number(graph, reader.input())) is not None:
@@ -24,7 +26,7 @@ def with_plain_sizes(graph: torch.Graph) -> torch.Graph:
     return graph
 
 
-def _number(graph: torch.Graph, value: torch.Value) -> torch.Value | None:
+def _number(graph: Graph, value: Value) -> Value | None:
     """The whole number that a value holds, if that is known without any tensor."""
     node, constant = value.node(), value.toIValue()
     if isinstance(value.type(), torch.IntType):
@@ -43,11 +45,11 @@ def _number(graph: torch.Graph, value: torch.Value) -> torch.Value | None:
     operands = [_number(graph, operand) for operand in inputs[:2]]
     if any(operand is None for operand in operands):
         return None
-    made = graph.insertNode(graph.create(_ON_NUMBERS[kind], operands, 1).copyMetadata(node))  # type: ignore[attr-defined, arg-type]
+    made = graph.insertNode(graph.create(_ON_NUMBERS[kind], operands, 1).copyMetadata(node))
     return made.output().setType(torch.IntType.get())
 
 
-def _remove_if_unused(node: torch.Node) -> None:
+def _remove_if_unused(node: Node) -> None:
     if node.kind() in (*_READERS, *_ON_NUMBERS, "aten::div", "prim::NumToTensor") and not node.hasUses():
         sources = {value.debugName(): value.node() for value in node.inputs()}
         node.destroy()

@@ -165,8 +165,9 @@ class Mamba3(nn.Module):
         steps = (-F.softplus(rate).clamp(min=self.A_floor) * dt).mT, dt.mT, trap.mT
         rest = speeds.unsqueeze(2), self.D, None if self.is_outproj_norm else z
         if self.is_mimo:
-            weights = self.C_bias, self.B_bias, self.mimo_x, self.mimo_z, None if self.is_outproj_norm else self.mimo_o
-            y = mamba3_mimo(C, B, x, *steps, *weights, *rest, self.chunk_size, self.rotary_dim_divisor, x.dtype)
+            weights = self.C_bias, self.B_bias, self.mimo_x, self.mimo_z
+            down = None if self.is_outproj_norm else self.mimo_o
+            y = mamba3_mimo(C, B, x, *steps, *weights, down, *rest, self.chunk_size, self.rotary_dim_divisor, x.dtype)
             if self.is_outproj_norm:
                 gates = z.unsqueeze(2) * self.mimo_z.transpose(0, 1)
                 y = (self.norm(y.flatten(-2), gates.flatten(-2)) * self.mimo_o.transpose(0, 1).flatten(1)).sum(2)

@@ -143,7 +143,7 @@ class Mamba2Simple(Mamba2):
             self.chunk_size,
             self.init_states.expand(u.shape[0], -1, -1, -1) if self.learnable_init_states else None,
             seq_idx,
-            self.dt_limit,
+            self.dt_limit,  # type: ignore[arg-type]
             activation=self.activation,
             headdim=self.headdim,
             ngroups=self.ngroups,
