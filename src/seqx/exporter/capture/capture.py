@@ -59,9 +59,9 @@ def capture(
             try:
                 trace, translated, audit, limits = _established(recorder, synthetic, max_length, opset)
                 break
-            except ExportError:
+            except ExportError as refusal:
                 if not recorder.loop_plan.unroll_all():  # lifting a loop with a fixed count must not cause a refusal
-                    raise
+                    recorder.substitutes.withdraw(refusal)
     graph, unchecked = enforce(translated.graph, trace.tracer.assertions)
     swaps = recorder.substitutes
     ties = [FIRST_OF_TIES] * any(call.op in SETTLED for call in trace.tracer.ledger.entries)

@@ -9,8 +9,9 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from seqx.exporter.capture.location import user_site
 from seqx.exporter.capture.loops.indexing import StepIndexing
+from seqx.exporter.capture.loops.step_index import Step
 from seqx.exporter.capture.loops.step_lists import Watched
-from seqx.exporter.capture.loops.steps import LoopRunner, Step
+from seqx.exporter.capture.loops.steps import LoopRunner
 from seqx.exporter.capture.sized_pooling import is_sized_pooling, sized_pooling
 from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.tensors import Traced

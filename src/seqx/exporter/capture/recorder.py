@@ -73,7 +73,7 @@ class Recorder:
         self.example, self._model, self._keep, self._guard = example, model, keep, guard
         code = self._warm_up()
         self.asks_if_compiling = _asks_if_compiling(code)
-        self.substitutes, self._reach = Substitutes(code), Reach(code)
+        self.substitutes, self._reach = Substitutes(code, model, example), Reach(code)
         self._namespaces = [*model_namespaces(code), *self.substitutes.plain_namespaces, vars(scans)]
         self._attributes, self.caches = Attributes(model), Caches()
         self.loop_plan, self._value_plan = LoopPlan(), ValuePlan([part for part, _ in code])
@@ -173,7 +173,7 @@ def _asks_if_compiling(code: list[tuple[CodeType, Namespace]]) -> bool:
     named = (
         (name, space.get(name))
         for part, space in code
-        if not str(space.get("__name__")).startswith("torch._dynamo")
+        if not part.co_qualname.startswith("DisableContext.")
         for name in part.co_names
     )
     return any(name == asked.__name__ or value is asked for name, value in named for asked in _COMPILER_QUESTIONS)
