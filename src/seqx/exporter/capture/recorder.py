@@ -27,6 +27,7 @@ from seqx.exporter.capture.loops.lift_loops import lift_loops
 from seqx.exporter.capture.loops.plan import LoopPlan
 from seqx.exporter.capture.loops.python_state import Reach
 from seqx.exporter.capture.loops.steps import LoopRunner
+from seqx.exporter.capture.loops.while_loops import capturing_while_loops
 from seqx.exporter.capture.packing.parts import PackedPart
 from seqx.exporter.capture.python_builtins import reduce_in_python, symbolic_builtins
 from seqx.exporter.capture.sizes import Sizes
@@ -142,6 +143,7 @@ class Recorder:
         with ExitStack() as stack:
             stack.callback(self._attributes.restore)
             stack.enter_context(runner.lists)
+            stack.enter_context(capturing_while_loops(runner))
             stack.enter_context(torch.backends.opt_einsum.flags(enabled=False))  # its planner fixes the sizes
             stack.enter_context(tracer.sizes.installed())
             stack.enter_context(tracer.installed())
@@ -169,11 +171,11 @@ def _lift_loops(graph: Graph, tracer: ValueReader) -> Graph:
 
 
 def _asks_if_compiling(code: list[tuple[CodeType, Namespace]]) -> bool:
-    """PyTorch's compiler asks too, around every dispatch mode."""
+    """PyTorch asks too, to no effect, around every module and every dispatch mode."""
     named = (
         (name, space.get(name))
         for part, space in code
-        if not part.co_qualname.startswith("DisableContext.")
+        if not part.co_qualname.startswith(("DisableContext.", "Module._call_impl"))
         for name in part.co_names
     )
     return any(name == asked.__name__ or value is asked for name, value in named for asked in _COMPILER_QUESTIONS)
