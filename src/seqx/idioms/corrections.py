@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqx.calling.namespaces import Namespace, swapped
+from seqx.idioms.whole_chunks import WHOLE_CHUNKS, in_whole_chunks
 
 EMPTY_ROWS, ROWS_ALONE = "empty-rows", "rows-alone"
 FIRST_OF_TIES = "first-of-ties:sort"
@@ -90,6 +91,9 @@ def adjusted(model: torch.nn.Module, namespaces: list[Namespace], adjustments: I
                 stack.enter_context(_SettlingTies())
                 continue
             kind, _, name = adjustment.partition(":")
+            if kind == WHOLE_CHUNKS:
+                stack.enter_context(in_whole_chunks(model, namespaces, name))
+                continue
             defined = [space[name] for space in namespaces if getattr(space.get(name), "__globals__", None) is space]
             for function in defined:
                 stack.enter_context(swapped(model, namespaces, function, _WRAPPERS[kind](function)))
