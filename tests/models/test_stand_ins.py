@@ -2,6 +2,7 @@ import importlib
 import json
 import math
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -215,6 +216,18 @@ def test_probing_libraries_do_not_see_the_stand_ins():
             exec("import mamba_ssm.modules.mamba9", {})
     with pytest.raises(ModuleNotFoundError):
         exec("import mamba_ssm", {})
+
+
+def test_a_module_made_by_hand_or_a_plain_folder_is_never_replaced(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mamba_ssm", SimpleNamespace(Mamba="by hand"))
+    (tmp_path / "causal_conv1d").mkdir()
+    (tmp_path / "causal_conv1d/mine.py").write_text("value = 'in a folder'")
+    monkeypatch.syspath_prepend(tmp_path)
+    with stand_ins.installed():
+        from causal_conv1d.mine import value
+        from mamba_ssm import Mamba
+    del sys.modules["causal_conv1d"], sys.modules["causal_conv1d.mine"]
+    assert (Mamba, value) == ("by hand", "in a folder")
 
 
 def test_the_users_own_copy_is_never_replaced(tmp_path, monkeypatch):

@@ -5,10 +5,10 @@ transformers does, therefore still learns the truth and keeps to its own PyTorch
 """
 
 import builtins
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -27,16 +27,19 @@ _DIFFERS_BY_RELEASE = "Mamba3"
 
 
 def _origin(package: str) -> Path | None:
-    try:
-        spec = find_spec(package)
-    except ValueError:  # it was put into `sys.modules` by hand
-        spec = PathFinder.find_spec(package)
-    return Path(spec.origin) if spec and spec.origin else None
+    """A file of the package that an ordinary import would find."""
+    spec = find_spec(package)
+    if spec is None or spec.origin:
+        return spec and Path(str(spec.origin))
+    return next((file for folder in spec.submodule_search_locations or () for file in Path(folder).glob("*.py")), None)
 
 
-@cache
-def _is_own_copy(package: str, origin: Path) -> bool:
-    """A copy that pip did not install may have been edited, so it is followed and never replaced."""
+def _is_the_users(package: str) -> bool:
+    """A module made by hand is followed, and so is a copy that pip did not install, since it may have been edited."""
+    if package in sys.modules and not getattr(sys.modules[package], "__spec__", None):
+        return True
+    if (origin := _origin(package)) is None:
+        return False
     in_site = not {"site-packages", "dist-packages"}.isdisjoint(origin.parts)
     return not in_site and not any(origin.parent.parent.glob(f"{package}[-_]*.dist-info"))
 
@@ -66,10 +69,10 @@ def installed() -> Iterator[None]:
         package = name.partition(".")[0]
         if level or package not in _CONTENTS:
             return ordinary_import(name, globals, locals, fromlist, level)
-        importer, origin = str((globals or {}).get("__name__")).partition(".")[0], _origin(package)
-        if importer in ("transformers", *_CONTENTS) or (origin and _is_own_copy(package, origin)):
+        importer = str((globals or {}).get("__name__")).partition(".")[0]
+        if importer in ("transformers", *_CONTENTS) or _is_the_users(package):
             return ordinary_import(name, globals, locals, fromlist, level)
-        root = _root(package, origin)
+        root = _root(package, _origin(package))
         try:
             return ordinary_import(root + name.removeprefix(package), globals, locals, fromlist, 0)
         except ModuleNotFoundError as error:
