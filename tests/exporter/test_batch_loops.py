@@ -70,7 +70,15 @@ def unzipped(m, x):
     return torch.stack(ys) + torch.stack(zs)
 
 
+def grown(m, x):
+    y = None
+    for row in x.split(1):
+        y = row.exp() if y is None else torch.cat([y, row.exp()])
+    return y
+
+
 STREAMING = {
+    "grown": grown,
     "filled row by row": filled_row_by_row,
     "filled step by step": filled_step_by_step,
     "with time first": with_time_first,
@@ -110,7 +118,16 @@ def last_of_each(m, x):
     return torch.stack([x[b, lengths[b] - 1] for b in range(len(x))])
 
 
+def totalled(m, x):
+    total = torch.ones_like(x[0])
+    for row in x:
+        total += gated(row)
+    return x - total
+
+
 WHOLE = {
+    "totalled": totalled,
+    "summed": lambda m, x: x - sum(row.exp() for row in x) / len(x),
     "masked mean": masked_mean,
     "last of each": last_of_each,
     "by its number": lambda m, x: torch.stack([row * b + x[b - 1] for b, row in enumerate(x)]),
@@ -135,11 +152,25 @@ def counted_in_python(m, x):
     return torch.stack(ys)
 
 
-def counted_in_a_tensor(m, x):
-    count = torch.zeros(())
+def doubled_in_a_tensor(m, x):
+    scale = torch.ones(())
     for _ in x:
-        count += 1
-    return x / count
+        scale *= 2
+    return x / scale
+
+
+def sums_the_last_three(m, x):
+    one = two = three = 0
+    for row in x:
+        one, two, three = row, one + row, two + row
+    return x + three
+
+
+def measures_what_it_grows(m, x):
+    y = x[:0]
+    for row in x.split(1):
+        y = torch.cat([y, row if len(y) < 50 else -row])
+    return y
 
 
 def reads_what_it_fills(m, x):
@@ -175,7 +206,8 @@ def treats_the_first_otherwise(m, x):
     return torch.stack(ys)
 
 
-TIED = [counted_in_python, counted_in_a_tensor, reads_what_it_fills, fills_a_new_tensor_for_each, changes_under_a_row]
+TIED = [counted_in_python, doubled_in_a_tensor, sums_the_last_three, measures_what_it_grows]
+TIED += [reads_what_it_fills, fills_a_new_tensor_for_each, changes_under_a_row]
 TIED += [treats_the_first_otherwise, lambda m, x: torch.stack([row.exp() for row in x][::-1])]
 
 

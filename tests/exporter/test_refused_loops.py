@@ -16,22 +16,6 @@ def refused(advice):
     return lambda function: REFUSED.append(pytest.param(function, advice, id=function.__name__))
 
 
-@refused("torch.where")
-def branches_on_a_value(m, x):
-    h = torch.zeros_like(x[:, 0])
-    for t in range(x.shape[1]):
-        h = h + x[:, t] if h.sum() < 1e6 else x[:, t]
-    return h
-
-
-@refused("torch.where")
-def branches_on_a_rare_step(m, x):
-    h = torch.zeros_like(x[:, 0])
-    for t in range(x.shape[1]):
-        h = x[:, t] if t == 5000 else h + x[:, t]
-    return h
-
-
 @refused("`gain` never settles")
 def decays_in_python(m, x):
     h, gain = torch.zeros_like(x[:, 0]), 1.0
@@ -39,14 +23,6 @@ def decays_in_python(m, x):
         gain *= 0.9
         h = h + gain * x_t
     return h
-
-
-@refused("torch.where")
-def branches_on_the_list(m, x):
-    ys = []
-    for x_t in x.unbind(1):
-        ys.append(x_t if len(ys) < 5000 else -x_t)
-    return torch.stack(ys, 1)
 
 
 @refused("enumerate")
@@ -70,11 +46,6 @@ def goes_through_numpy(m, x):
 @refused("Python number")
 def uses_math_on_the_step(m, x):
     return torch.stack([x[:, t] * math.cos(t) for t in range(x.shape[1])], 1)
-
-
-@refused("one length alone")
-def fixes_the_length(m, x):
-    return torch.stack([x[:, t] for t in range(int(x.shape[1]))], 1)
 
 
 @refused("one length alone")

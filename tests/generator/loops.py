@@ -1,4 +1,4 @@
-"""Loops over time: how they iterate, what a step does, what Python keeps between steps, and what is collected."""
+"""Loops: how they iterate, what a step does, what Python keeps between steps, and what is collected."""
 
 from generator.draft import lines, under
 
@@ -12,6 +12,10 @@ FORWARD = [
     ("for t, piece in enumerate(x.split(1, 1)):", "now = piece[:, 0]"),
     ("for t, (a, b) in enumerate(zip(x.unbind(1), x.tanh().unbind(1))):", "now = a + b"),
     ("for t in range(x.shape[1]):", "now = x[:, t] - 0.5 * x[:, t - 1]"),
+    ("for t in range(x.shape[1]):", "now = x[:, [t]][:, 0]"),
+    ("for t in range(x.shape[1]):", "now = x[:, [t - 1, t]].sum(1)"),
+    ("for t in range(x.shape[1]):", "now = x.index_select(1, torch.tensor([t])).squeeze(1)"),
+    ("for t, now in enumerate([step.tanh() for step in x.unbind(1)]):", ""),
 ]
 BACKWARD = [
     ("for t in reversed(range(x.shape[1])):", "now = x[:, t]"),
@@ -151,6 +155,41 @@ def loop_with_a_branch(draft):
     return _loop(draft, _branch_on_the_step, draft.pick(*COLLECTED))
 
 
+def _any_loop(draft):
+    return draft.pick(plain_loop, plain_loop, plain_loop, loop_with_python_state, loop_with_a_branch)(draft)
+
+
+def loop_with_a_fixed_count(draft):
+    """Any of the loops above, across some bands. Whatever Python does in it, it can be unrolled."""
+    was_ordinary, bands = draft.ordinary, draft.pick(6, 9, 24, 70)
+    draft.count_limit, limit = 20, draft.count_limit
+    scan = draft.define("scan", under("def NAME(m, x):", _any_loop(draft)))
+    draft.ordinary, draft.count_limit = was_ordinary, limit
+    spread = f"bands = x.flatten(0, 1)[:, None] * torch.linspace(-1, 1, {bands})[:, None]"
+    return lines(spread, f"return {scan}(m, bands).mean(1).view(x.shape)")
+
+
+def loop_over_the_batch(draft):
+    """Any of the loops above for each row, or a loop over the rows in each step."""
+    if draft.chance(0.25):
+        step = lines("h, now = states[b : b + 1], x[b : b + 1, t]", f"states[b] = y[b, t] = ({_step(draft)})[0]")
+        loop = under("for t in range(x.shape[1]):", under("for b in range(len(x)):", step))
+        return lines("states, y = x.new_zeros(len(x), 4), torch.zeros_like(x)", loop, "return y")
+    scan = draft.define("scan", under("def NAME(m, x):", _any_loop(draft)))
+    usual = [
+        "return torch.cat([SCAN(m, x[b : b + 1]) for b in range(x.shape[0])])",
+        "return torch.stack([SCAN(m, row[None])[0] for row in x])",
+        "y = torch.zeros_like(x)\nfor b, row in enumerate(x.split(1)):\n    y[b] = SCAN(m, row)[0]\nreturn y",
+        "y = x[:0]\nfor row in x.split(1):\n    y = torch.cat([y, SCAN(m, row)])\nreturn y",
+    ]
+    unusual = [
+        "ys = [x[:1]]\nfor row in x:\n    ys.append(SCAN(m, row + ys[-1] / 4))\nreturn torch.cat(ys[1:])",
+        "return torch.cat([SCAN(m, x[b : b + 1]) * (2 if b == 3 else 1) for b in range(len(x))])",
+        "k, ys = 0, []\nfor row in x.split(1):\n    k += 1\n    ys.append(SCAN(m, row) * (k < 5))\nreturn torch.cat(ys)",
+    ]
+    return draft.either(usual, unusual).replace("SCAN", scan)
+
+
 def loop_of_another_shape(draft):
     step = _step(draft)
     zeros, every = "torch.zeros_like(x[:, 0])", "for t in range(x.shape[1]):"
@@ -162,11 +201,18 @@ def loop_of_another_shape(draft):
         (f"state, ys = [{zeros}], []", every, f"h = state[0]\nstate[0] = h = {step}"),
         (f"g, ys = {zeros}, []", every, "g.mul_(0.8).add_(now)\nh = g.clone()"),
         (f"h, ys = {zeros}, []", every, f"for _ in range(2):\n    h = {step}"),
+        (f"h, ys, t = {zeros}, [], 0", "while t < x.shape[1]:", f"h = {step}\nt += 1"),
+        (f"h, ys = {zeros}, []", every, "h = x[:, : t + 1].mean(1)"),
+        (
+            "states, ys = [], []",
+            every,
+            f"if len(states) < 2:\n    states += [now, now]\nh = states[1]\nstates[1] = h = {step}",
+        ),
     ]
     unusual = [
-        (f"h, ys, t = {zeros}, [], 0", "while t < x.shape[1]:", f"h = {step}\nt += 1"),
+        (f"h, ys, t = {zeros}, [], 0", "while t < x.shape[1]:", f"h = {step}\nt += 2"),
         (f"h, ys = {zeros}, []", every, "h.mul_(0.8).add_(now)"),  # every item of the list is the one tensor
-        (f"h, ys = {zeros}, []", every, "h = x[:, : t + 1].mean(1)"),
+        (f"h, ys = {zeros}, []", every, "h = x[:, : t + 1].amax(1)"),
         (f"h, ys, rate = {zeros}, [], 1.0", every, "rate = max(rate * 0.99, 0.1)\nh = 0.5 * h + rate * now"),
     ]
     before, head, body = draft.either(usual, unusual, 0.2)
@@ -176,6 +222,7 @@ def loop_of_another_shape(draft):
 def list_of_steps(draft):
     """An ending: it need not give one entry for each step."""
     usual = ["return ys[-1]", "return h", "return torch.stack(ys, 1).mean(1)", "return torch.stack(ys[::-1], 1)"]
+    usual += ["return sum(ys)", "g = 0\nfor y in ys:\n    g = 0.5 * g + y\nreturn g"]
     unusual = [
         "return ys[-{0}:][0]",
         "return ys[:{0}][-1]",

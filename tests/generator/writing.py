@@ -11,6 +11,8 @@ LAYERS = {  # with how often each is drawn
     loops.loop_of_another_shape: 3,
     loops.loop_with_python_state: 3,
     loops.loop_with_a_branch: 2,
+    loops.loop_with_a_fixed_count: 2,
+    loops.loop_over_the_batch: 2,
     tensors.branch: 3,
     tensors.shift: 3,
     tensors.write_through_an_alias: 3,

@@ -23,6 +23,7 @@ def symbolic_builtins(runner: LoopRunner) -> dict[str, Any]:
         return items.unbind(0) if isinstance(items, Traced) and items.dim() else items
 
     def any_range(*bounds: Any) -> Any:
+        bounds = tuple(map(runner.tracer.size, bounds))
         if any(isinstance(bound, Step) for bound in bounds):
             runner.tracer.refuse("has an inner loop that grows with the step. Carry a running value, or use cumsum")
         if any(map(runner.varies, bounds)):

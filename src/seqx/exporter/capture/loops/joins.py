@@ -1,15 +1,18 @@
 """`torch.stack` and `torch.cat` of the lists that loops fill."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from seqx.exporter.capture.loops.lift_loops import lifted
 from seqx.exporter.capture.loops.record import Collected, Left, Loop, role
-from seqx.exporter.capture.loops.row_nodes import every_row, find_rows, mark_of
+from seqx.exporter.capture.loops.row_nodes import every_row, find_rows, mark_of, row_index
 from seqx.exporter.capture.sizes import current_sizes
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import tidy, with_size
 from seqx.exporter.ir.node import Node, walk
+from seqx.exporter.ir.ops.capturing import OfRow
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.ir.stacking import stack
 from seqx.exporter.ir.unify import Unifier
@@ -40,11 +43,49 @@ def merge_steps(sequence: Node, axis: int) -> Node:
 
 def joined_rows(values: Sequence[Node]) -> Node:
     """The loops that ran within each row are lifted now, so that they can run for all rows at once."""
-    keys = [key for key in map(role, walk(values)) if isinstance(key, Left | Collected)]
-    loops = max((key.loop.loops_in_rows for key in keys), key=len, default=())
+    loops = max((key.loop.loops_in_rows for key in _loop_values(walk(values))), key=len, default=())
     mark = mark_of(values[0])
     assert mark, "each is the value of a row"
     return every_row(lifted(Graph((), tuple(values)), loops, current_sizes.get()).outputs, mark.count)
+
+
+def accumulated(last: Node, earlier: Node) -> Node | None:
+    """The sum or concatenation over every row, if that is what the same line gave in the last two that were run."""
+    op, mark = last.args[0].op, mark_of(last)
+    if not isinstance(op, ops.Add | ops.Concat) or not mark:
+        return None
+
+    def term(total: Node, row: int) -> tuple[Node, Node] | None:
+        """What a row added to, and what it added."""
+        if total.op != op or len(total.args) != 2:
+            return None
+        before, added = total.args[::-1] if total.is_(ops.Add) and not total.args[0].is_(OfRow) else total.args
+        return before, replace(mark, row=row)(added)
+
+    third, second = term(last.args[0], 2), term(earlier.args[0], 1)
+    if not third or third[0] is not earlier or not second or second[0].op != replace(mark, row=0):
+        return None
+    first = second[0].args[0]
+    starts: list[tuple[list[Node], Node]] = [([], second[0])]
+    if first.op == op and len(first.args) == 2:
+        orders = (first.args, first.args[::-1])[: 1 + first.is_(ops.Add)]
+        starts += [([before], second[0].op(added)) for before, added in orders if not _is_of_a_row(before, mark)]
+    for before, added in starts:
+        with suppress(Refusal):
+            rows = joined_rows([added, second[1], third[1]])
+            is_sum = isinstance(op, ops.Add)
+            whole = build.squeeze(ops.Sum.over(rows, [0]), 0) if is_sum else merge_steps(rows, op.axis)
+            return op(*before, whole) if before else whole
+    return None
+
+
+def _is_of_a_row(value: Node, mark: OfRow) -> bool:
+    nodes = walk([value])
+    return row_index(mark.count) in nodes or any(key.loop.loops_in_rows for key in _loop_values(nodes))
+
+
+def _loop_values(nodes: Sequence[Node]) -> list[Left | Collected]:
+    return [key for key in map(role, nodes) if isinstance(key, Left | Collected)]
 
 
 def _leftovers(node: Node) -> list[Left]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from seqx.exporter.capture.loops.joins import joined_rows
+from seqx.exporter.capture.loops.joins import accumulated, joined_rows
 from seqx.exporter.capture.loops.record import Loop
 from seqx.exporter.capture.loops.row_nodes import ADVICE, ROWS_RUN
 from seqx.exporter.capture.tensors import Cell, Recipe, Refusal, Traced
@@ -76,20 +76,36 @@ class RowLoop(Loop):
         for row in self._rows.values():
             if (value := tracer.read(row.tensor)) is not row.was:
                 self._write_back(tracer, row, mark(value))
-        cells: dict[Cell, None] = {}
+        cells: dict[Cell, Traced | None] = {}  # each with the tensor that it was made for
         for item in {id(item): item for item in touched}.values():
             if isinstance(item, Traced):
                 self.left[id(item)] = item
             if isinstance(item, Traced) and item.recipe:
                 item.recipe = _then(item.recipe, mark)
+            elif isinstance(item, Traced):
+                cells[item.cell] = item
             else:
-                cells[item.cell if isinstance(item, Traced) else item] = None
+                cells.setdefault(item)
         for cell in cells:
             writer, step = cell.written_in or (None, 0)
             cell.node = mark(writer.value_of(cell, step) if writer else cell.node)
             cell.written_in = self.around and self.around.now
-        self.steps.append([])
+        self.steps.append([cell.node for cell in cells])
         self.touched, self._rows = [], {}
+        if len(self.steps) == ROWS_RUN:
+            self._complete(tracer, cells)
+
+    def _complete(self, tracer: Tracer, cells: dict[Cell, Traced | None]) -> None:
+        """A sum or a concatenation that each row adds to takes in the rows that were not run."""
+        for (cell, tensor), earlier in zip(cells.items(), self.steps[-2], strict=False):
+            if (total := accumulated(cell.node, earlier)) is None:
+                continue
+            if total.shape == cell.node.shape:
+                cell.node = total
+            elif tensor is not None and self.measured.isdisjoint([earlier, cell.node.args[0], earlier.args[0]]):
+                # The model holds this very object, so it must take on the full size.
+                torch.utils.swap_tensors(tensor, tracer.ledger.copied(tensor, tracer.wrap(total)))
+        self.touched = []
 
     def _write_back(self, tracer: Tracer, row: _Row, value: Node) -> None:
         whole, place = tracer.read(row.whole), len(self.steps)
