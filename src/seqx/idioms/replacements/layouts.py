@@ -10,6 +10,8 @@ from torch.utils._pytree import TreeSpec, tree_flatten
 
 BATCH, TIME = "b", "t"
 
+Label = Callable[[int | None, int, int], int | str | None]  # says what a size is, from its axis and its two values
+
 _BY_VALUE = (bool, int, float, str, torch.dtype, torch.device)
 
 
@@ -52,20 +54,20 @@ class Flat:
     sizes: dict[int, str] = field(default_factory=dict)  # the numbers that are the batch or the length
 
     @classmethod
-    def of(cls, first: Any, second: Any, label: Callable[[int, int], str | None]) -> "Flat | None":
-        """`label` names a size from its two values. None if the two differ in any other way."""
+    def of(cls, first: Any, second: Any, label: Label) -> "Flat | None":
+        """None if the two differ in more than batch, length and their tensors' values."""
         (others, other_spec), (values, spec) = tree_flatten(first), tree_flatten(second)
         if spec != other_spec:
             return None
         flat = cls(spec, values)
         for place, (other, value) in enumerate(zip(others, values, strict=True)):
             if torch.is_tensor(other) and torch.is_tensor(value) and other.dim() == value.dim():
-                shape = [a if a == b else label(a, b) for a, b in zip(other.shape, value.shape, strict=True)]
+                shape = list(map(label, range(value.dim()), other.shape, value.shape))
                 if None in shape:
                     return None
                 flat.layouts[place] = Layout(tuple(shape), value.is_floating_point())  # type: ignore[arg-type]
             elif not _same(other, value):
-                if not type(other) is type(value) is int or not (name := label(other, value)):
+                if not type(other) is type(value) is int or not isinstance(name := label(None, other, value), str):
                     return None
                 flat.sizes[place] = name
         return flat

@@ -1,6 +1,6 @@
 """Sees where a real run cuts time into chunks: it divides the length, strides over it, or splits the time axis.
 
-A width that happens to equal the length looks the same. Only a cut that recurs at another length is one of time.
+A width that happens to equal the length looks the same. Only a cut whose length changes with the run's is of time.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,15 +22,18 @@ class Cut(NamedTuple):
     size: int
 
 
+Report = Callable[[Cut, int], None]  # is also given the length that was cut
+
+
 class _Watcher(TorchFunctionMode):
-    def __init__(self, length: int, report: Callable[[Cut], None]) -> None:
+    def __init__(self, length: int, report: Report) -> None:
         super().__init__()
         self._length, self._lengths, self._report = length, {length}, report
 
-    def cut(self, size: Any) -> None:
+    def cut(self, length: int, size: Any) -> None:
         if type(size) is int and size > 1:
             self._lengths.add(self._length + -self._length % size)  # to which the model may now pad
-            self._report(Cut(user_site(), size))
+            self._report(Cut(user_site(), size), int(length))
 
     def _marked(self, size: int) -> int:
         return _Length(size) if size in self._lengths else size
@@ -48,13 +51,14 @@ class _Watcher(TorchFunctionMode):
     def _note_split(self, name: str, before: torch.Size, options: list[Any], result: Any) -> None:
         if name == "split":
             axis = options[1] if len(options) > 1 else 0
-            self.cut(options[0] if type(axis) is int and before[axis] in self._lengths else None)
+            if type(axis) is int and before[axis] in self._lengths:
+                self.cut(before[axis], options[0])
             return
         after = result.shape
         for axis, size in enumerate(before):
             if size in self._lengths and len(after) > len(before) and after[:axis] == before[:axis]:
                 inner = after[-1] if name == "unfold" else after[axis + 1]
-                self.cut(inner if after[axis] * inner == size else None)
+                self.cut(size, inner if after[axis] * inner == size else None)
 
 
 _watcher: ContextVar[_Watcher | None] = ContextVar("watcher", default=None)
@@ -67,7 +71,7 @@ class _Length(int):
 def _keeping(name: str, divides: bool) -> Callable[..., Any]:
     def method(self: _Length, *others: Any) -> Any:
         if divides and (watcher := _watcher.get()):
-            watcher.cut(others[0])
+            watcher.cut(self, others[0])
         result = getattr(int, name)(self, *others)
         return _Length(result) if type(result) is int and not divides else result
 
@@ -81,12 +85,12 @@ for _name in ("add", "radd", "sub", "rsub", "neg", *_DIVISIONS):
 
 def _range(*bounds: Any) -> range:
     if len(bounds) == 3 and type(bounds[1]) is _Length and (watcher := _watcher.get()):
-        watcher.cut(bounds[2])
+        watcher.cut(bounds[1], bounds[2])
     return range(*bounds)
 
 
 @contextmanager
-def watching_cuts(namespaces: list[Namespace], length: int, report: Callable[[Cut], None]) -> Iterator[None]:
+def watching_cuts(namespaces: list[Namespace], length: int, report: Report) -> Iterator[None]:
     watcher = _Watcher(length, report)
     token = _watcher.set(watcher)
     try:

@@ -3,7 +3,6 @@
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,9 +16,10 @@ from seqx.calling.holders import Held, held_functions
 from seqx.calling.namespaces import Namespace, is_model_code
 from seqx.exporter.capture.chunks.cuts import Cut, watching_cuts
 from seqx.exporter.example import Example
-from seqx.idioms.replacements.layouts import BATCH, TIME, Flat
+from seqx.exporter.ir import dims
+from seqx.idioms.replacements.layouts import BATCH, TIME, Flat, Label
 
-_ROWS = 3
+_MORE_ROWS = 3
 _MOST_EXTRA_STEPS = 2048
 
 
@@ -31,10 +31,6 @@ class ChunkedCall:
     cuts: set[Cut]  # made by it, or by what it calls
     code: dict[CodeType, Namespace]  # from it down to those cuts
     callers: list["ChunkedCall"] = field(default_factory=list)
-
-    @property
-    def chunk(self) -> int:
-        return max(cut.size for cut in self.cuts)
 
 
 @dataclass(eq=False)
@@ -50,12 +46,14 @@ class _Entry:
 class _Run:
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
-        self.cuts: dict[Cut, set[CodeType]] = {}  # each with the code that led to it
+        self.cuts: dict[Cut, set[int]] = {}  # each with the lengths that it cut
+        self.code: set[CodeType] = set()  # that led to any
         self._open: list[_Entry] = []
 
-    def note(self, cut: Cut) -> None:
+    def note(self, cut: Cut, length: int) -> None:
         frames = _stack()
-        self.cuts.setdefault(cut, set()).update(code for code, _ in frames)
+        self.cuts.setdefault(cut, set()).add(length)
+        self.code.update(code for code, _ in frames)
         for entry in self._open:
             entry.cuts.setdefault(cut, {}).update(frames[entry.depth :])
 
@@ -91,45 +89,53 @@ def chunked_calls(model: torch.nn.Module, example: Example, namespaces: list[Nam
                 return None
         return record
 
-    length = example.length
-    if not (survey := run(1, length, [])) or not survey.cuts:
+    length, rows = example.length, example.least_batch
+    if not example.varies(dims.TIME.name) or not (survey := run(rows, length, [])) or not survey.cuts:
         return []
-    functions = held_functions(model, namespaces, set().union(*survey.cuts.values()).__contains__)
-    sizes = [cut.size for cut in survey.cuts]
-    # Whole chunks more or fewer, so that a function which took the one length takes the other.
-    extra = math.lcm(*sizes) if math.lcm(*sizes) <= _MOST_EXTRA_STEPS else max(sizes)
-    second = run(_ROWS, length + extra, functions)
-    if not second and length > extra:
-        second = run(_ROWS, length + (extra := -extra), functions)
-    if not second or not second.cuts.keys() & survey.cuts.keys() or not (first := run(1, length, functions)):
-        return []
+    functions = held_functions(model, namespaces, survey.code.__contains__)
+    # A step more is cheapest. Whole chunks more or fewer suit a function that takes only those.
+    whole = min(math.lcm(*(cut.size for cut in survey.cuts)), _MOST_EXTRA_STEPS)
+    factors = (_MORE_ROWS, 1) if example.varies(dims.BATCH.name) else (1,)
+    first, calls = None, []
+    for extra in (1, whole, -whole, -1):
+        runs = ((factor, run(rows * factor, length + extra, functions)) for factor in factors if length + extra > 0)
+        factor, second = next((pair for pair in runs if pair[1]), (1, None))
+        if not second:
+            continue
+        if not (cuts := second.cuts.keys() & survey.cuts.keys()):
+            return []
+        if first := first or run(rows, length, functions):
+            paired = _paired(first, second, partial(_label, rows, length, factor, extra))
+            calls = list(paired.values())
+            # What was padded further out may have kept its length.
+            innermost = {cut: entry for entry in second.entries for cut in cuts & entry.cuts.keys()}
+            if extra != 1 or all(entry in paired for entry in innermost.values()):
+                break
+    return calls
 
-    def label(a: int, b: int) -> str | None:
-        is_batch, is_time = b == _ROWS * a, b - a == extra
-        return TIME if is_time and (a >= length or not is_batch) else BATCH if is_batch else None
 
-    return list(_paired(first, second, label))
+def _label(rows: int, length: int, factor: int, extra: int, axis: int | None, a: int, b: int) -> int | str | None:
+    """What a size is, from its values in the two runs. In a model with one batch size, the batch is taken to lead."""
+    is_batch = b == factor * a and (factor > 1 or (axis, a) == (0, rows))
+    if b - a == extra and (a >= length or not is_batch):
+        return TIME
+    return BATCH if is_batch else a if a == b else None
 
 
-def _paired(first: _Run, second: _Run, label: Callable[[int, int], str | None]) -> Iterator[ChunkedCall]:
-    """A function that is called once for each chunk has no pairs."""
-    ones, others = ({entry.held: [] for entry in first.entries} for _ in range(2))  # type: ignore[var-annotated]
-    for run, grouped in ((first, ones), (second, others)):
-        for entry in run.entries:
-            grouped.setdefault(entry.held, []).append(entry)
-    twins = {
-        b: a
-        for held in ones
-        if len(ones[held]) == len(others[held])
-        for a, b in zip(ones[held], others[held], strict=True)
-    }
+def _paired(first: _Run, second: _Run, label: Label) -> dict[_Entry, ChunkedCall]:
+    """By the second run's entries. A function that is called once for each chunk has no pairs."""
+    twins: dict[_Entry, _Entry] = {}
+    for held in {entry.held for entry in second.entries}:
+        ones, others = ([entry for entry in run.entries if entry.held is held] for run in (first, second))
+        twins.update(zip(others, ones, strict=True) if len(ones) == len(others) else ())
+    of_time = {cut for cut, lengths in first.cuts.items() if lengths != second.cuts.get(cut, lengths)}
     calls: dict[_Entry, ChunkedCall] = {}
     for entry in second.entries:
-        if (twin := twins.get(entry)) and (cuts := entry.cuts.keys() & twin.cuts.keys()):
+        if (twin := twins.get(entry)) and (cuts := of_time & entry.cuts.keys() & twin.cuts.keys()):
             arguments = Flat.of(twin.arguments, entry.arguments, label)
             results = Flat.of(twin.result, entry.result, label)
             if arguments and results and arguments.sequences() and results.layouts:
                 code = {part: space for cut in cuts for part, space in entry.cuts[cut].items()}
                 callers = [calls[caller] for caller in entry.callers if caller in calls]
                 calls[entry] = ChunkedCall(entry.held, arguments, results, cuts, code, callers)
-                yield calls[entry]
+    return calls

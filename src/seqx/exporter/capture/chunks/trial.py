@@ -47,16 +47,18 @@ class Trial:
 
     @cached_property
     def knob(self) -> Knob | None:
-        """The one that sets the size of the chunks: with another value in it, no cut of this size is left."""
+        """The one that sets the size of the chunks: with another value in it, the cuts have that size."""
+        size, seen = _SMALL_CHUNK + (self.chunk == _SMALL_CHUNK), set[Cut]()
+        wanted = {Cut(cut.site, size) for cut in self._cuts if cut.size == self.chunk}
         for knob in (knob for knob in self._knobs if type(knob.value) is int and knob.value == self.chunk):
-            seen: set[Cut] = set()
+            seen.clear()
             args, kwargs = self.call.arguments.spec.unflatten(Prober(self.call.arguments, False).usual(6))
             try:
-                with watching_cuts(self._namespaces, 6, seen.add), whole_operations(), InFloat64():
-                    knob.call(self.call.held.function, _SMALL_CHUNK + (self.chunk == _SMALL_CHUNK), args, kwargs)
+                with watching_cuts(self._namespaces, 6, lambda cut, _: seen.add(cut)), whole_operations(), InFloat64():
+                    knob.call(self.call.held.function, size, args, kwargs)
             except Exception:  # it sets something else
                 continue
-            if not any(cut.size == self.chunk for cut in seen & self._cuts):
+            if seen & wanted and not any(cut.size == self.chunk for cut in seen & self._cuts):
                 return knob
         return None
 
