@@ -24,7 +24,7 @@ from seqx.exporter.ir.ops.binary import (
     Sub,
 )
 from seqx.exporter.ir.ops.caches import CacheWrite, KeyPositions, Keys
-from seqx.exporter.ir.ops.capturing import AtStep, Captured, Put, Take
+from seqx.exporter.ir.ops.capturing import AtStep, Captured, OfRow, Put, PutRow, Take
 from seqx.exporter.ir.ops.checks import Checked
 from seqx.exporter.ir.ops.counts import AfterCounts, Count, Nonzero
 from seqx.exporter.ir.ops.elementwise import (
