@@ -14,7 +14,7 @@ from seqx.models import stand_ins
 
 with stand_ins.installed():
     from fla import ops
-    from fla.modules import FusedRMSNormGated, GroupNorm, RMSNorm, ShortConvolution
+    from fla.modules import FusedRMSNormGated, GroupNorm, RMSNorm, RotaryEmbedding, ShortConvolution
     from fla.modules.token_shift import token_shift
     from fla.ops.gla import chunk_gla
     from fla.ops.rwkv7.fused_recurrent import fused_mul_recurrent_rwkv7
@@ -109,6 +109,14 @@ def test_normalised_linear_attention_is_a_weighted_mean():
     torch.testing.assert_close(torch.cat([head, rest], 1), want)
 
 
+def test_rotary_positions_multiply_by_a_phase():
+    x = noise(2, 7, HEADS, 6)
+    phases = torch.exp(1j * torch.arange(3, 10)[:, None, None] * torch.tensor([1, 0.1]))
+    want = torch.view_as_real(torch.complex(x[..., 0:4:2], x[..., 1:4:2]) * phases).flatten(-2)
+    q, k = RotaryEmbedding(4, base=100, interleaved=True)(x, -x, 3)
+    torch.testing.assert_close((q, -k), [torch.cat([want, x[..., 4:]], -1)] * 2)
+
+
 def test_the_small_modules():
     x, gate = noise(2, 2, 7, 6)
     unit = x / (x.square().mean(-1, True) + 1e-5).sqrt()
@@ -130,7 +138,7 @@ def test_the_small_modules():
         lambda q, k, v, g: ops.chunk_gated_delta_rule(
             q, k, v, g[..., 0], g[..., 1].exp(), use_qk_l2norm_in_kernel=True
         ),
-        lambda q, k, v, g: ops.chunk_retention(q, k, v),
+        lambda q, k, v, g: ops.chunk_retention(*RotaryEmbedding(KEYS)(q, k), v),
         lambda q, k, v, g: ops.chunk_linear_attn(q.sigmoid(), k.sigmoid(), v),
         lambda q, k, v, g: fused_mul_recurrent_rwkv7(q, g, k, v, F.normalize(k, dim=-1), q.sigmoid()),
     ],

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from seqx.errors import InputError
 from seqx.idioms.stand_ins.norms import GatedRMSNorm
+from seqx.idioms.stand_ins.rotation import turned
 from seqx.idioms.stand_ins.usage import report
 from seqx.models.mamba import initial_dt_bias
 
@@ -35,7 +36,7 @@ def mamba3_siso_combined(
     report("mamba_ssm.mamba3_siso_combined", **options)
     angles = _angles(Angles, DT, Q.shape[-1])
     q, k = (
-        _turned(_by_head(x.unsqueeze(2), bias.unsqueeze(1)), angles, halves=False)
+        turned(_by_head(x.unsqueeze(2), bias.unsqueeze(1)), angles, halves=False)
         for x, bias in ((Q, Q_bias), (K, K_bias))
     )
     y = _scan(q, k, V.unsqueeze(3), ADT, DT, Trap, D).squeeze(3)
@@ -66,7 +67,7 @@ def mamba3_mimo(
     """Q and K have a rank before their groups, and the weights are [heads, rank, ...]. MIMO_Out sums over the rank."""
     report("mamba_ssm.mamba3_mimo", return_state=return_state, cu_seqlens=cu_seqlens)
     angles = _angles(Angles[..., : Q.shape[-1] // rotary_dim_divisor], DT, Q.shape[-1])
-    q, k = (_turned(_by_head(x, bias), angles, halves=True) for x, bias in ((Q, Q_bias), (K, K_bias)))
+    q, k = (turned(_by_head(x, bias), angles, halves=True) for x, bias in ((Q, Q_bias), (K, K_bias)))
     y = _scan(q, k, V.unsqueeze(3) * MIMO_V, ADT, DT, Trap, D)
     y = y if Z is None else y * F.silu(Z.unsqueeze(3) * MIMO_Z)
     return y.transpose(2, 3) if MIMO_Out is None else (y * MIMO_Out).sum(3)
@@ -86,14 +87,6 @@ def _angles(speeds: Tensor, dt: Tensor, states: int) -> Tensor:
         angle = angle - math.tau * torch.floor(angle / math.tau)
         angles.append(angle)
     return F.pad(torch.stack(angles, dim=1), (0, states // 2 - steps.shape[-1])).unsqueeze(3)
-
-
-def _turned(x: Tensor, angles: Tensor, halves: bool) -> Tensor:
-    """A pair is one state from each half, or else two neighbours."""
-    axis = -2 if halves else -1
-    a, b = x.unflatten(-1, (2, -1) if halves else (-1, 2)).unbind(axis)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=axis).flatten(-2)
 
 
 def _scan(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, dt: Tensor, trap: Tensor, D: Tensor | None) -> Tensor:

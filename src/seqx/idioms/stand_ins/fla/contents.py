@@ -69,7 +69,7 @@ def _modules() -> Contents:
     activations = named(layers.swiglu, layers.swiglu_linear, layers.logsigmoid, layers.sqrelu, layers.elu_p1)
     return {
         **{f"fla.modules.{at}{file}": members for file, members in norm_files.items() for at in ("", "norm.")},
-        "fla.modules": classes | gated | named(layers.GatedMLP, layers.ShortConvolution),
+        "fla.modules": classes | gated | named(layers.GatedMLP, layers.RotaryEmbedding, layers.ShortConvolution),
         "fla.modules.activations": activations
         | {name: layers.ACT2FN[name] for name in ("swish", "sigmoid")}
         | {"ACT2FN": layers.ACT2FN},
@@ -77,5 +77,6 @@ def _modules() -> Contents:
         "fla.modules.convolution": convolution,
         "fla.modules.mlp": named(layers.GatedMLP),
         "fla.modules.norm": classes | gated,
+        "fla.modules.rotary": named(layers.RotaryEmbedding),
         "fla.modules.token_shift": named(layers.token_shift),
     }

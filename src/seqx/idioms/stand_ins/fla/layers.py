@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from seqx.idioms.stand_ins.functions import causal_conv1d_fn
 from seqx.idioms.stand_ins.norms import normalized
+from seqx.idioms.stand_ins.rotation import turned
 from seqx.idioms.stand_ins.usage import report
 
 _GATES: dict[str, Callable[[Tensor], Tensor]] = {"swish": F.silu, "silu": F.silu, "sigmoid": torch.sigmoid}
@@ -194,6 +195,34 @@ def token_shift(
     report("fla.modules.token_shift", cu_seqlens=cu_seqlens, **options)
     before = F.pad(x, (0, 0, 1, -1)) if cache is None else torch.cat([cache.unsqueeze(1), x], 1)[:, :-1]
     return (before - x, x[:, -1]) if output_cache else before - x
+
+
+class RotaryEmbedding(nn.Module):
+    def __init__(
+        self,
+        dim: int,
+        base: float = 10000.0,
+        scale_base: float | None = None,
+        interleaved: bool = False,
+        pos_idx_in_fp32: bool = True,
+        device: Any = None,
+    ) -> None:
+        super().__init__()
+        report("fla.modules.RotaryEmbedding", scale_base=scale_base)
+        self.dim, self.base, self.interleaved = dim, float(base), interleaved
+
+    def forward(
+        self, q: Tensor, k: Tensor, seqlen_offset: int = 0, *, max_seqlen: int | None = None, **options: Any
+    ) -> tuple[Tensor, ...]:
+        """q and k are [batch, time, heads, size], and the first `dim` values of each head turn."""
+        report("fla.modules.RotaryEmbedding", **options, **{"an offset for each row": torch.is_tensor(seqlen_offset)})
+        speeds = 1 / self.base ** (torch.arange(0, self.dim, 2, device=q.device) / self.dim)
+
+        def placed(x: Tensor) -> Tensor:
+            angles = (torch.arange(x.shape[1], device=x.device) + seqlen_offset)[:, None, None] * speeds
+            return torch.cat([turned(x[..., : self.dim], angles, not self.interleaved), x[..., self.dim :]], dim=-1)
+
+        return placed(q), placed(k)
 
 
 class GatedMLP(nn.Module):
