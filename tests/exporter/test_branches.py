@@ -138,6 +138,17 @@ def branches_on_a_number(x):
     return x / peak if is_large else x * min(peak, 2.5)
 
 
+@whole
+def skips_an_empty_selection(x):
+    rows, total = x.flatten(0, 1), torch.zeros(5)
+    for limit in (1, FAR):
+        chosen = rows[rows[:, 0] > limit]
+        if len(chosen) == 0:
+            continue
+        total = total + chosen.mean(0)
+    return x + total
+
+
 WHOLE["in a lambda"] = lambda x: x.clamp(-FAR, FAR) if x.max() > FAR else x.tanh()
 
 

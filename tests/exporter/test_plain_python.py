@@ -99,7 +99,13 @@ GAINS = {777: 2}
 @pytest.mark.parametrize("function", [lambda x: x * GAINS.get(x.shape[1], 3), lambda x: x * (x.shape[1] in {700, 701})])
 def test_a_table_of_lengths_is_not_taken_for_a_cache(function, tmp_path):
     with pytest.raises(seqx.ExportError, match=r"test_plain_python\.py:\d+ looks a size up"):
-        exported(function, tmp_path)
+        exported(function, tmp_path, max_length=1000)
+
+
+def test_a_cache_that_was_filled_by_hand_is_compared(tmp_path):
+    gains = {777: 2}
+    with pytest.raises(seqx.ExportError, match=r"test_plain_python\.py:\d+ finds another value"):
+        exported(lambda x: x * gains.setdefault(x.shape[1], 3), tmp_path, max_length=1000)
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,7 @@ NUMBERS = {
     "root of the length": lambda x: x.sum(1) / math.sqrt(x.shape[1]) + math.log(x.shape[1]),
     "float of the length": lambda x: x.sum(1) / float(x.size(1)) + int(x.shape[0]),
     "a share of the length": lambda x: x[:, : math.ceil(x.shape[1] / 4)].sum(1) + x[:, int(x.shape[1] * 0.5) :].sum(1),
+    "a size that is rounded towards 0": lambda x: x[:, : int((x.shape[1] - 3) / 2) + 2].sum(1),
     "sizes in tensors": pads_as_encodec,
 }
 
@@ -133,7 +134,7 @@ def test_numbers_of_each_step_stream(tmp_path):
         peak, ys = 0.0, []
         for t in range(int(x.shape[1])):
             peak = max(0.9 * peak, x[:, t].abs().max().item())
-            ys.append(x[:, t] / peak)
+            ys.append(x[:, t] / peak * math.cos(t) + float(t))
         return torch.stack(ys, 1)
 
     assert exported(function, tmp_path).max_length is None

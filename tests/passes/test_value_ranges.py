@@ -49,3 +49,29 @@ def test_every_value_lies_within_its_range():
         assert_equal(values.clamp(low, high), values, show(graph))
         bounded += math.isfinite(high - low)
     assert bounded >= 30
+
+
+def normalised(x, epsilon):
+    return ops.Div.of(x, ops.Sqrt.of(ops.Add.of(ops.Mean.over(ops.Mul.of(x, x), [2]), epsilon)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, dice: ops.LayerNorm(1e-5)(x, dice.weight(3), dice.weight(3)),
+        lambda x, dice: normalised(x, 1e-6),
+        lambda x, dice: build.matmul(ops.Softmax(2)(x), dice.weight(3, 4)),
+        lambda x, dice: ops.Mean.over(build.concat([ops.Tanh.of(x), ops.Sigmoid.of(x)], 1), [2]),
+    ],
+)
+def test_the_bounds_that_need_a_size_hold(function):
+    for dice in map(Dice, range(5)):
+        graph = graph_of(function(sequence(3), dice))
+        low, high = value_range(*graph.outputs)
+        spikes = {node: (3 * value).exp() * value.sign() for node, value in dice.feeds(graph.inputs, USUAL).items()}
+        (values,) = computed(graph.outputs, spikes, USUAL)
+        assert -30 < low <= values.min() <= values.max() <= high < 30
+
+
+def test_a_norm_with_no_epsilon_is_not_bounded():
+    assert value_range(normalised(sequence(3), 0))[1] == torch.inf

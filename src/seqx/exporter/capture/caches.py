@@ -16,6 +16,7 @@ from seqx.calling.namespaces import is_model_code
 from seqx.exporter.capture.location import instruction, instructions, lies_within, user_line
 from seqx.exporter.capture.tracer import Tracer
 
+_LONGEST_COMPARED = 8192
 _MEMOISED = type(functools.cache(len))
 _NOT_A_CACHE = "looks a size up in a table, which a graph cannot follow. Compare it with numbers, or index a tensor"
 
@@ -24,6 +25,7 @@ class Caches:
     """A size matches no number as a key. That is sound where the model then computes the entry, and stores it."""
 
     def __init__(self) -> None:
+        self.line = ""  # that first uses a dict
         self._functions: set[Any] = set()
         self._dicts: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # by id, each with its entries before
 
@@ -42,6 +44,7 @@ class Caches:
             asked.setdefault(user_line(), []).extend(found)
             for cache in found:
                 if isinstance(cache, dict):
+                    self.line = self.line or user_line()
                     self._dicts.setdefault(id(cache), (cache, dict(cache)))
                 else:
                     self._functions.add(cache)
@@ -58,9 +61,9 @@ class Caches:
 
     @property
     def known_sizes(self) -> set[int]:
-        """The numbers in the keys that were there before. Their entries need not be what the model would compute."""
+        """The numbers in the keys that were there before."""
         keys = [list(before) for _, before in self._dicts.values()]
-        return {part for part in tree_leaves(keys) if type(part) is int and part > 0}
+        return {part for part in tree_leaves(keys) if type(part) is int and 0 < part <= _LONGEST_COMPARED}
 
     def reset(self) -> None:
         for function in self._functions:

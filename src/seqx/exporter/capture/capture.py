@@ -11,6 +11,7 @@ from seqx import calling
 from seqx.calling.preserving import WeightGuard
 from seqx.calling.scripts import as_python
 from seqx.errors import ExportError
+from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
 from seqx.exporter.capture.audit.limits import Audit
 from seqx.exporter.capture.opaque.translating import Translated, translate_opaque
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
@@ -87,7 +88,9 @@ def _established(recorder: Recorder, synthetic: bool, max_length: int | None, op
     def audited(found: Trace) -> _Audited:
         translated = translate_opaque(found.graph, found.tracer.sizes, opset)
         audit = Audit(recorder, found, synthetic, max_length)
-        return found, translated, audit, audit.limits()
+        limits = audit.limits()
+        _compare_cached_lengths(recorder, found, synthetic, limits)
+        return found, translated, audit, limits
 
     if not recorder.asks_if_compiling:
         return audited(trace(Way(), follows_values=True))
@@ -104,3 +107,14 @@ def _established(recorder: Recorder, synthetic: bool, max_length: int | None, op
             with suppress(ExportError):
                 return audited(trace(Way(), follows_values=True))
         raise
+
+
+def _compare_cached_lengths(recorder: Recorder, trace: Trace, synthetic: bool, limits: Limits) -> None:
+    """What a cache held before the export need not be what the model would compute for it."""
+    for length in filter(limits.takes_length, sorted(recorder.caches.known_sizes)):
+        try:
+            Comparer(recorder, trace, synthetic, limits.fitted_length).agree_at(limits.fitted_batch(1), length)
+        except Disagreement as found:
+            raise ExportError(
+                f"{recorder.caches.line} finds another value in its cache than it would compute. {found}"
+            ) from None

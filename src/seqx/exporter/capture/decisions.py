@@ -16,6 +16,15 @@ _ORDERS = ("lt", "le", "gt", "ge", "maximum", "minimum", "fmax", "fmin", "clamp_
 _AT_ZERO = ("relu", "leaky_relu", "prelu", "elu", "abs", "sign", "sgn", "signbit", "heaviside")
 _SPECIAL = ("isnan", "isinf", "isfinite", "isneginf", "isposinf", "nan_to_num")
 _WRAPS = ("remainder", "fmod", "floor_divide")
+# Each one's ends, in the order of its arguments, with their defaults.
+_CLAMPS: dict[str, dict[str, float]] = {
+    "clamp": {"min": -math.inf, "max": math.inf},
+    "clip": {"min": -math.inf, "max": math.inf},
+    "clamp_min": {"min": -math.inf},
+    "clamp_max": {"max": math.inf},
+    "hardtanh": {"min": -1, "max": 1},
+    "relu": {"min": 0},
+}
 
 
 def _thresholds(op: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -30,6 +39,16 @@ def _thresholds(op: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     if op in ("tril", "triu"):
         return list(args[1:])
     return [0] if op in (*_AT_ZERO, *_SPECIAL) else []
+
+
+def clamped_to(op: str, args: Any, kwargs: dict[str, Any]) -> tuple[float, float] | None:
+    """For an operation that leaves NaN and the values in some range as they are: that range, empty if it varies."""
+    if op not in _CLAMPS:
+        return None
+    given = dict(zip(_CLAMPS[op], args[1:], strict=False)) | {key[:3]: value for key, value in kwargs.items()}
+    ends = _CLAMPS[op] | {end: given[end] for end in _CLAMPS[op] if given.get(end) is not None}
+    low, high = ends.get("min", -math.inf), ends.get("max", math.inf)
+    return (low, high) if isinstance(low, int | float) and isinstance(high, int | float) else (math.inf, -math.inf)
 
 
 def is_decision(op: str, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -40,8 +40,8 @@ class Interceptor(StepIndexing, TorchFunctionMode):
         if func in _CONVERSIONS and self._reader.is_followed(*args):
             self._reader.take_call()
         self.tracer.ledger.visited.add(user_site())
-        if self.tracer.loop and name in _MEASURES and args and isinstance(args[0], Traced):
-            self.tracer.loop.measured.add(args[0].cell.node)
+        for loop in self.tracer.running if name in _MEASURES and args and isinstance(args[0], Traced) else ():
+            loop.measured.add(args[0].cell.node)
         if name in ("numpy", "tolist", "array", "format"):
             return self._value_of(func, name, *args, **kwargs)
         if is_sized_pooling(name, args, kwargs):

@@ -33,6 +33,7 @@ from seqx.exporter.capture.python_builtins import reduce_in_python, symbolic_bui
 from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.capture.substitutes import Substitutes
 from seqx.exporter.capture.tracer import Tracer
+from seqx.exporter.capture.values.hooks import Hooks
 from seqx.exporter.capture.values.plan import Retrace, ValuePlan
 from seqx.exporter.capture.values.reading import ValueReader
 from seqx.exporter.example import Example
@@ -146,7 +147,7 @@ class Recorder:
             stack.enter_context(capturing_while_loops(runner))
             stack.enter_context(torch.backends.opt_einsum.flags(enabled=False))  # its planner fixes the sizes
             stack.enter_context(tracer.sizes.installed())
-            stack.enter_context(tracer.installed())
+            stack.enter_context(Hooks(tracer).installed())
             stack.enter_context(self.caches.keyed_by_sizes(tracer))
             stack.enter_context(self.substitutes.installed(self._model, tracer.ledger, tracer))
             stack.enter_context(with_builtins(self._namespaces, symbolic_builtins(runner)))

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from seqx.errors import ExportError
-from seqx.exporter.capture.ledger import Ledger
+from seqx.exporter.capture.decisions import clamped_to
+from seqx.exporter.capture.ledger import Call, Ledger
 from seqx.exporter.capture.location import Site, user_line, user_site
 from seqx.exporter.capture.loops.record import Loop
 from seqx.exporter.capture.sizes import SYMBOLIC, Sizes
@@ -35,6 +36,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.sizes, self.guesses, self.ledger = sizes, guesses, Ledger()
         self.doubts: dict[Site, str] = {}  # why the few steps that were run may not stand for all
+        self.clamps: dict[Call, set[tuple[Node, float, float]]] = {}  # each operand, with the range that is let through
         self.modules = [""]  # the path of each module being run, outermost first
         self.loops: list[Loop] = []
         self.loop: Loop | None = None  # the one that is running
@@ -47,6 +49,11 @@ class Tracer(TorchDispatchMode):
 
     def origin(self, call: str) -> Origin:
         return Origin(self.modules[-1], user_line(), call, self.ledger.running.rstrip("_"))
+
+    def note_clamp(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        if name == self.ledger.running and (ends := clamped_to(op := name.rstrip("_"), args, kwargs)):
+            with self.building(name):
+                self.clamps.setdefault(Call(user_site(), op), set()).add((self.read(args[0]), *ends))
 
     def doubt(self, what: str) -> None:
         self.doubts.setdefault(user_site(), f"{self.origin('')} {what}.")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from seqx.exporter import describe
+from seqx.exporter.capture.audit.dead_clamps import DeadClamps
 from seqx.exporter.capture.decisions import Coverage
 from seqx.exporter.capture.ledger import Call, Entry, Gap, Ledger
 from seqx.exporter.capture.location import Site, is_deliberate
@@ -52,10 +53,11 @@ class Comparer:
     """`fitted` turns any length into a near one that the model takes."""
 
     def __init__(self, recorder: Recorder, trace: Trace, synthetic: bool, fitted: Callable[[int], int] = int) -> None:
-        self._fitted = fitted
+        self._fitted, self._dead = fitted, DeadClamps(recorder, trace)
         self._recorder, self._trace, self._captured = recorder, trace, trace.tracer.ledger
         self._manifest = Manifest(describe.inputs_of(trace.graph, recorder.example, synthetic), ())
         self._explained: set[tuple[int, Call]] = set()  # the calls that differ at a batch, and do no harm
+        self._idle: set[tuple[int, Call]] = set()  # those of them that are clamps which never act
         self._paths: set[frozenset[Call]] = set()  # that the model was seen to take, and to agree on
         self.visited: set[Site] = set()  # by the latest run that `compare` made
         self._unreachable: set[Call] | None = None  # on the sides of branches that the first comparison did not take
@@ -160,7 +162,12 @@ class Comparer:
             raise Disagreement(f"{where} the model takes a path that seqx cannot compare with the one that it traced.")
         for call in _one_sided(gap):
             self._force(askers[call], call, gap, coverage)
-        if undecided := self._undecided(gap, coverage):
+        undecided = self._undecided(gap, coverage)
+        for call in undecided:
+            ledger = askers.get(call, first).ledger
+            if self._dead.in_run(call, ledger, batch, length) if call in gap.real else self._dead.in_trace(call):
+                self._idle.add((batch, call))
+        if undecided := [call for call in undecided if (batch, call) not in self._idle]:
             raise Disagreement(
                 f"{where} the model takes another path than the one that was traced, and only one of them has the "
                 f"`{undecided[0].op}` at {undecided[0].site}, whose effect no probe reaches. Use one path for both."
@@ -216,7 +223,7 @@ class Comparer:
             return None
         if (run := self._run(self._draw(batch, longer), longer, measured=True)) and self._agrees(run, gap):
             coverage.merge(run.coverage)
-        near = [calls[key] for key, _ in coverage.open_among(calls)]
+        near = [calls[key] for key, _ in coverage.open_among(calls) if (batch, calls[key]) not in self._idle]
         return f"{near[0].site} tests a position, on only one of the model's paths." if near else None
 
     def _examples(self, batch: int, length: int) -> list[Tensor]:

@@ -65,7 +65,7 @@ def formula_of(root: Node, sizes: Sizes) -> Any:
     done: dict[Node, Any] = {}
     try:
         for node in walk([root := _uncaptured(root)], stop=lambda node: node.is_constant):
-            done[node] = sympy.sympify(_formula(node, [done.get(arg) for arg in node.args]))
+            done[node] = sympy.sympify(_formula(node, [done.get(arg) for arg in node.args], sizes))
         formula = done[root] if root.dtype is torch.bool else tidy(done[root])
         agrees = all(
             np.array_equal(*np.broadcast_arrays(_values(root, tried), _evaluated(formula, tried)))
@@ -76,7 +76,7 @@ def formula_of(root: Node, sizes: Sizes) -> Any:
     return formula if agrees else None
 
 
-def _formula(node: Node, args: list[Any]) -> Any:
+def _formula(node: Node, args: list[Any], sizes: Sizes) -> Any:
     if node.is_constant:
         number = _values(node, {}).item()
         return number if isinstance(number, bool) else sympy.Rational(number).limit_denominator(10**4)
@@ -87,8 +87,14 @@ def _formula(node: Node, args: list[Any]) -> Any:
             raise TypeError(node)
         return sympy.Ne(args[0], 0)
     if node.is_(ops.Cast) and not node.dtype.is_floating_point:
-        return _floor(args[0])
+        return _towards_zero(args[0], node.args[0], sizes)
     return args[0] if node.is_(ops.Alias, ops.Cast) else _RULES[type(node.op)](*args)
+
+
+def _towards_zero(formula: Any, node: Node, sizes: Sizes) -> Any:
+    if formula.is_integer or all(_values(node, tried).min() >= 0 for _, tried in _trials(node, sizes)):
+        return _floor(formula)
+    return Max(_floor(formula), 0) - Max(_floor(-formula), 0)
 
 
 def formula_near_example(root: Node, sizes: Sizes) -> Any:

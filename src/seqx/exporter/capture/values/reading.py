@@ -2,32 +2,28 @@
 
 import ast
 import builtins
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from seqx.calling.namespaces import is_model_code
 from seqx.exporter.capture.dispatch import Dispatcher
 from seqx.exporter.capture.ledger import VALUE_READERS
 from seqx.exporter.capture.location import Site, user_frame, user_line, user_site
 from seqx.exporter.capture.loops.python_state import Reach
 from seqx.exporter.capture.loops.record import role
-from seqx.exporter.capture.sizes import SYMBOLIC, Sizes
+from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.capture.tensors import Cell, Traced, Uncertain
 from seqx.exporter.capture.tracer import READS_A_VALUE
 from seqx.exporter.capture.values.assertions import Assertion, passing_answer
 from seqx.exporter.capture.values.formulas import formula_near_example, formula_of, reads_only_sizes
-from seqx.exporter.capture.values.numbers import FORMS, Number, compute, held_by, is_number
+from seqx.exporter.capture.values.numbers import FORMS, Number, held_by
 from seqx.exporter.capture.values.paths import Paths, all_of
 from seqx.exporter.capture.values.plan import ValuePlan
 from seqx.exporter.capture.values.regions import Region, running_nodes, span
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import TIME, is_static
+from seqx.exporter.ir.dims import TIME
 from seqx.exporter.ir.node import Node, Origin, walk, walk_deep
 from seqx.exporter.ir.rewrite import Graph
 
@@ -70,6 +66,7 @@ class ValueReader(Dispatcher):
                 return self._read(name, *args, **kwargs or {})
         if name in _FALLIBLE and self._tests():
             args = self._made_harmless(list(args), *_FALLIBLE[name])
+        self.note_clamp(name, args, kwargs or {})
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def is_followed(self, *values: Any) -> bool:
@@ -242,57 +239,3 @@ class ValueReader(Dispatcher):
             )
             if any(function is known for known in FORMS):
                 self.plan.take_call(user_site())
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        def converting(plainly: Callable[[Any], Any]) -> Callable[[Any], Any]:
-            def convert(size: Any) -> Any:
-                asks = size.node.shape_env is self.sizes.env and is_model_code(sys._getframe(1).f_globals)
-                if asks and not is_static(self.sizes.formula(size)):
-                    self.take_call()
-                return plainly(size)
-
-            return convert
-
-        def check(kind: Any, condition: Any, *message: Any) -> None:
-            if isinstance(condition, Number):
-                return self.require(condition.held, user_line())
-            return checks_plainly(kind, condition, *message)
-
-        checks_plainly = torch._check_with
-        with ExitStack() as stack:
-            stack.enter_context(self.plan.installed(_Hooks(self)))
-            stack.enter_context(patch.object(torch, "_check_with", check))
-            for kind in (torch.SymInt, torch.SymFloat):
-                for name in {"__int__", "__float__", "__index__", "__ceil__", "__floor__"} & vars(kind).keys():
-                    stack.enter_context(patch.object(kind, name, converting(getattr(kind, name))))
-            yield
-
-
-class _Hooks:
-    """What the rewritten code calls."""
-
-    def __init__(self, reader: ValueReader) -> None:
-        self._reader, self._regions = reader, {number: region for region, number in reader.plan.regions.items()}
-
-    def paths(self, number: int, names: tuple[str, ...]) -> Paths:
-        return Paths(self._reader, self._regions[number], sys._getframe(1), names)
-
-    def value(self, number: int, expression: Callable[[], Any]) -> Any:
-        paths = Paths(self._reader, self._regions[number], sys._getframe(1), ())
-        while paths.another():
-            with paths:
-                paths.leave(expression())
-        return paths.result
-
-    def call(self, function: Any, *args: Any) -> Any:
-        reader = self._reader
-        converts = len(args) == 1 and function not in (max, min)
-        if converts and reader.is_followed(*args) and args[0].numel() == 1:
-            args = (reader.item(args[0]),)
-        if function is int and len(args) == 1 and isinstance(args[0], torch.SymInt):
-            return args[0]
-        varies = any(isinstance(arg, (Number, *SYMBOLIC)) for arg in args)
-        if varies and all(map(is_number, args)) and (form := FORMS.get(function)):
-            return compute(reader, form, *args)
-        return function(*args)
