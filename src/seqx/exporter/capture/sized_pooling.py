@@ -1,4 +1,4 @@
-"""Pooling by a size that varies, as in `F.max_pool1d(x, x.shape[2])`. PyTorch would fix it at the example's."""
+"""Windows of a size that varies, as in `F.max_pool1d(x, x.shape[2])`. PyTorch would fix it at the example's."""
 
 import re
 from typing import Any
@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from seqx.exporter.capture.tracer import Tracer
 
-_NAME = re.compile(r"(adaptive_)?(max|avg)_pool[123]d(_with_indices)?")
+_NAME = re.compile(r"(adaptive_)?(max|avg)_pool[123]d(_with_indices)?|unfold")
 
 
 def is_sized_pooling(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -27,7 +27,8 @@ def sized_pooling(tracer: Tracer, name: str, args: tuple[Any, ...], kwargs: dict
         (x,), size, scale = args, *(tree_leaves(kwargs.get(key))[0] for key in ("size", "scale_factor"))
         return sized_pooling(tracer, "adaptive_avg_pool1d", (x, size or torch.sym_int(x.shape[2] * scale)), {})
     kind = name.removesuffix("_with_indices")
-    op, rank = getattr(torch.ops.aten, kind if kind.startswith("adaptive") else name).default, int(kind[-2])
+    own_name = "im2col" if "dilation" in kwargs and name == "unfold" else kind if name.startswith("adaptive") else name
+    op, rank = getattr(torch.ops.aten, own_name).default, 2 if name == "unfold" else int(kind[-2])
     x, values = args[0] if args else kwargs["input"], []
     for place, parameter in enumerate(op._schema.arguments[1:], 1):
         value = args[place] if place < len(args) else kwargs.get(parameter.name, parameter.default_value)

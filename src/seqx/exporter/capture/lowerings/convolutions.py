@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 
 from seqx.exporter.capture.lowerings.registry import LOWERINGS, lowers
-from seqx.exporter.capture.sizes import holds
+from seqx.exporter.capture.sizes import holds, needs
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import product
 from seqx.exporter.ir.node import Node
@@ -26,7 +26,7 @@ def windows_of(count: int, widths: Any, stride: Any, dilation: Any, padding: Any
 def require_room(x: Node, windows: Sequence[Window]) -> None:
     """Each of the last axes must hold a window."""
     for window, size in zip(windows, x.shape[-len(windows) :], strict=True):
-        holds(size + window.before + window.after > window.reach)
+        needs(size + window.before + window.after > window.reach)
 
 
 def _convolved(
@@ -37,7 +37,7 @@ def _convolved(
     op = kind(strides, tuple(zip(before, after, strict=True)), dilations, groups)
     result = op(build.to_rank(x, weight.rank), weight, bias or build.full(0, (channels,), x.dtype))
     for size in result.shape[2:]:
-        holds(size >= 1)
+        needs(size >= 1)
     return result if x.rank == weight.rank else build.squeeze(result, 0)
 
 
@@ -84,7 +84,7 @@ def _either_conv(x: Node, weight: Node, bias: Any, stride: Any, padding: Any, di
 def _unfold(x: Node, dim: int, size: Any, step: Any) -> Node:
     if x.rank == 0:
         return build.expand(build.unsqueeze(x, 0), (size,))
-    holds(size <= x.shape[dim])
+    needs(size <= x.shape[dim])
     window = Window(size, step)
     if size == 0:
         return build.full(0, (*x.shape[:dim], window.count(x.shape[dim]), *x.shape[dim:][1:], 0), x.dtype)

@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from seqx.exporter.capture.lowerings.registry import lowers
-from seqx.exporter.capture.sizes import holds
+from seqx.exporter.capture.sizes import needs
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import Dim, floor_div, is_static, quotient, tidy
@@ -135,7 +135,7 @@ def _interpolated(mode: str, antialias: bool, x: Node, sizes: Any, *options: Any
     changes = []
     for axis, (old, scale) in enumerate(zip(x.shape[2:], scales, strict=False), 2):
         new = whole_size(sizes[axis - 2]) if sizes else _scaled(old, scale)
-        holds(new >= 1)
+        needs(new >= 1)
         change = _Change(axis, old, new, None if corners else scale)
         changes += [change] * (old != new or not change.is_even)
     is_even = all(c.is_even and is_static(c.old, c.new) if mode in _TAPS else c.repeats for c in changes)

@@ -3,8 +3,11 @@
 from functools import partial
 from typing import Any
 
+import torch
+
 from seqx.exporter.capture.lowerings.registry import LOWERINGS, lowers
 from seqx.exporter.ir import build, ops
+from seqx.exporter.ir.dims import Shape
 from seqx.exporter.ir.node import Node
 
 _MOST_FOLDED_UNITS = 256
@@ -38,17 +41,22 @@ def _projected(projection: Node, x: Node, w_x: Node, w_h: Node, b_x: Node, b_h: 
         y, h, c = build.results(ops.Lstm()(x, w_x, build.matmul(w_h, projection), b_x, b_h, start, c))
         return [linear(y, projection), linear(h, projection), c]
     drives, fixed = linear(x, w_x, ops.Add.of(b_x, b_h)), (build.transpose(w_h), build.transpose(projection))
-    shown, memory, drive = build.like(h), build.like(c), build.variable(drives.shape[1:], x.dtype)
-    mixing, narrowing = map(build.like, fixed)
-    gates = ops.Add.of(drive, build.matmul(shown, mixing))
+    h, c, y = build.results(ops.Scan(_projected_step(h.shape, wide, x.dtype), x.shape[0])(h, c, drives, *fixed))
+    return [y, h, c]
+
+
+def _projected_step(shape: Shape, wide: int, dtype: torch.dtype) -> ops.Body:
+    rows, narrow = shape
+    shapes = shape, (rows, wide), (rows, 4 * wide), (narrow, 4 * wide), (wide, narrow)
+    h, c, drive, mixing, narrowing = (
+        build.variable(sizes, dtype, (_projected_step, i)) for i, sizes in enumerate(shapes)
+    )
+    gates = ops.Add.of(drive, build.matmul(h, mixing))
     write, keep, candidate, show = (build.narrow(gates, 1, gate * wide, (gate + 1) * wide) for gate in range(4))
     added = ops.Mul.of(ops.Sigmoid.of(write), ops.Tanh.of(candidate))
-    kept = ops.Add.of(ops.Mul.of(ops.Sigmoid.of(keep), memory), added)
-    output = build.matmul(ops.Mul.of(ops.Sigmoid.of(show), ops.Tanh.of(kept)), narrowing)
-    why = "it is an LSTM with a projection"
-    body = ops.Body((shown, memory), (drive,), (mixing, narrowing), (output, kept), (output,), why)
-    h, c, y = build.results(ops.Scan(body, x.shape[0])(h, c, drives, *fixed))
-    return [y, h, c]
+    kept = ops.Add.of(ops.Mul.of(ops.Sigmoid.of(keep), c), added)
+    shown = build.matmul(ops.Mul.of(ops.Sigmoid.of(show), ops.Tanh.of(kept)), narrowing)
+    return ops.Body((h, c), (drive,), (mixing, narrowing), (shown, kept), (shown,), "it is an LSTM with a projection")
 
 
 for _op in ops.members(ops.Network):

@@ -1,6 +1,6 @@
 """The functions that take the place of PyTorch's own for packed sequences, in a trace and in the audit's real runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partialmethod
 from typing import Any
@@ -37,6 +37,7 @@ class _Packing:
     def __init__(self, ledger: Ledger, tracer: Tracer | None, scope: ExitStack) -> None:
         self._tracer, self._scope, self._has_packed = tracer, scope, False
         self._checked = ledger.as_one("check", self._with_check)
+        self._size: Callable[[Tensor], Any] = getattr(tracer, "size", Tensor.item)
 
     def pack(
         self, input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
@@ -60,8 +61,7 @@ class _Packing:
         padded, rows = _unpacked(sequence)
         padded, steps = rows.masked(padded, padding_value), padded.shape[0]
         if total_length is None:
-            need = "needs a row with no padding, since pad_packed_sequence has no total_length"
-            padded = self._checked(padded, rows.lengths.amax() == steps, need)
+            padded = padded.narrow(0, 0, self._size(rows.lengths.amax()))
         elif not statically_known_true(total_length == steps):
             places = torch.arange(total_length, device=padded.device).clamp(max=steps)
             padded = torch.cat([padded, torch.full_like(padded[:1], padding_value)]).index_select(0, places)

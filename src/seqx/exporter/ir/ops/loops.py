@@ -74,7 +74,7 @@ class Result(Op):
         return several.result_source(args[0], self.index) if several else f"{args[0]}[{self.index}]"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Body:
     """One step of a scan, on variables of its own."""
 
