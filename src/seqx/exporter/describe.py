@@ -60,7 +60,9 @@ def outputs_of(
     for (name, route), node in zip(routes.items(), graph.outputs, strict=True):
         last_of = time_axis(node) if last_only else None
         shape = node.shape if last_of is None else (*node.shape[:last_of], 1, *node.shape[last_of + 1 :])
-        scores = "logits" in name or (_ends_in_projection(node) and node.shape[-1] in {i.vocabulary for i in inputs})
+        scores = "logits" in name or (
+            _ends_in_projection(node) and node.shape[-1:] in {(i.vocabulary,) for i in inputs}
+        )
         outputs.append(Output(name, dtype_name(node.dtype), spell(shape), route, scores and node.rank > 1, last_of))
     return tuple(outputs)
 
