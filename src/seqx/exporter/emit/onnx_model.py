@@ -15,6 +15,7 @@ from seqx.exporter.emit.single_step import make_plain_step
 from seqx.exporter.ir.dims import spell
 from seqx.exporter.ir.onnx_writer import Writer
 from seqx.exporter.ir.rewrite import Graph
+from seqx.exporter.passes.unroll_loops import unroll_loops
 from seqx.runtime.manifest import POSITION, Manifest, Tap
 
 OPSETS = range(17, 24)
@@ -31,6 +32,7 @@ class OnnxOptions:
 def to_onnx(
     graph: Graph, manifest: Manifest, weight_names: Mapping[int, str], options: OnnxOptions
 ) -> tuple[ir.Model, tuple[Tap, ...]]:
+    graph = unroll_loops(graph, options.step_sizes) if options.step_sizes else graph
     writer = Writer(options.opset, options.step_sizes)
     standard = options.inline or bool(options.step_sizes)
     translator = Translator(writer, weight_names, has_kernels=not standard)
