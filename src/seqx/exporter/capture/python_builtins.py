@@ -83,7 +83,7 @@ def symbolic_builtins(runner: LoopRunner) -> dict[str, Any]:
     classes: dict[str, Any] = {"list": any_list, "range": any_range, "enumerate": any_enumerate, "zip": any_zip}
     classes |= {"tuple": any_tuple, "type": any_type}
     posing = {name: posing_as(getattr(builtins, name), new) for name, new in classes.items()}
-    return {"len": any_len, "isinstance": any_isinstance, "sum": _sum, **posing}
+    return {"len": any_len, "isinstance": any_isinstance, "min": _min, "sum": _sum, **posing}
 
 
 def reduce_in_python(function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
@@ -92,6 +92,11 @@ def reduce_in_python(function: Callable[[Any, Any], Any], items: Any, *initial: 
     for item in items:
         total = [function(total[0], item) if total else item]
     return _REDUCE(function, total)
+
+
+def _min(*items: Any, **options: Any) -> Any:
+    """A step wins a tie, so that `min(length, t + 1)` is the same index at the last step as at any other."""
+    return min(*(items if options else sorted(items, key=lambda item: not isinstance(item, Step))), **options)
 
 
 def _sum(items: Any, start: Any = 0) -> Any:

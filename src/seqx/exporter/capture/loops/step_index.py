@@ -102,6 +102,11 @@ class Step:
 
     __radd__ = __add__
 
+    def __mul__(self, other: Any) -> Any:
+        return self if type(other) is int and other == 1 else self.tensor() * other
+
+    __rmul__ = __mul__
+
     def __bool__(self) -> bool:
         return bool(self._compare(operator.ne, 0))
 
@@ -148,7 +153,7 @@ class Step:
 def _define_operators() -> None:
     for name in ("eq", "ne", "lt", "le", "gt", "ge"):
         setattr(Step, f"__{name}__", partialmethod(Step._compare, getattr(operator, name)))
-    for name in ("mul", "truediv", "floordiv", "mod", "pow", "and_"):
+    for name in ("truediv", "floordiv", "mod", "pow", "and_"):
         function, name = getattr(operator, name), name.rstrip("_")
         setattr(Step, f"__{name}__", lambda self, other, function=function: function(self.tensor(), other))
         setattr(Step, f"__r{name}__", lambda self, other, function=function: function(other, self.tensor()))
