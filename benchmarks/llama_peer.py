@@ -1,4 +1,4 @@
-"""The built-in Mamba models in llama.cpp. Build llama-cpp-python from source: generic builds are far slower."""
+"""Mamba and Llama models in llama.cpp. For timing, build llama-cpp-python from source: generic builds are slower."""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 import gguf
 import llama_cpp
 import numpy as np
+import torch
 
 from seqx.models import Mamba2LM, MambaLM
 
@@ -60,6 +61,32 @@ def write_gguf(model: MambaLM, path: Path) -> None:
             if second and name in ("ssm_a", "ssm_d", "ssm_norm.weight"):
                 array = array.reshape(mixer.ngroups if name == "ssm_norm.weight" else mixer.nheads, -1)
             writer.add_tensor(f"blk.{index}.{name}", array)
+    _finish(writer)
+
+
+def write_llama_gguf(model: torch.nn.Module, path: Path) -> None:
+    """One of transformers' Llama models, with unscaled rotary angles. It is in float32, and holds no tokenizer."""
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp rotates neighbouring channels together, and transformers the two halves of a head.
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.detach().numpy())
+    _finish(writer)
+
+
+def _finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

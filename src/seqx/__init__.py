@@ -10,15 +10,17 @@ if TYPE_CHECKING:
     from seqx.exporter.pipeline import export
     from seqx.parity.checker import check
     from seqx.quantization.pipeline import quantize
+    from seqx.runtime.chat import Chat
     from seqx.runtime.session import Session
 
-__all__ = ["CheckError", "ExportError", "InputError", "SeqxError", "Session", "check", "export", "quantize"]
+__all__ = ["Chat", "CheckError", "ExportError", "InputError", "SeqxError", "Session", "check", "export", "quantize"]
 
 # ONNX Runtime's official builds report their use to Microsoft, unless this is set before they start.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Loaded on first use, so that a device with no torch can import the runtime.
 _HOMES = {
+    "Chat": "seqx.runtime.chat",
     "Session": "seqx.runtime.session",
     "check": "seqx.parity.checker",
     "export": "seqx.exporter.pipeline",

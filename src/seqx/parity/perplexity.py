@@ -30,13 +30,12 @@ class Window:
 class Perplexity:
     perplexity: float
     tokens: int  # that were scored
-    windows: int
     reference: float | None = None  # the other file's perplexity
     kl: float | None = None  # the mean from the other file's distribution, in nats
     top1: float | None = None
 
     def summary(self) -> str:
-        lines = [f"Perplexity {self.perplexity:.5g}, over {self.tokens:,} tokens in {self.windows:,} windows."]
+        lines = [f"Perplexity {self.perplexity:.5g}, over {self.tokens:,} tokens."]
         if self.reference is not None:
             change = f"{self.perplexity / self.reference - 1:+.2%}"
             lines += [f"Against {self.reference:.5g}: {change}, KL {self.kl:.2g}, top-1 agreement {self.top1:.1%}."]
@@ -84,7 +83,7 @@ def perplexity(session: Session, windows: list[Window], against: Session | None 
                 kl += len(targets) * (math.nan if difference.kl is None else difference.kl)
                 agreeing += len(targets) * (difference.top1 or 0)
     own, *reference = np.exp(sums / count).tolist()
-    return Perplexity(own, count, len(windows), *([*reference, kl / count, agreeing / count] if reference else []))
+    return Perplexity(own, count, *([*reference, kl / count, agreeing / count] if reference else []))
 
 
 def _logits(session: Session, ids: list[int]) -> Iterator[np.ndarray]:

@@ -30,7 +30,7 @@ def read_text(path: PathLike, most_characters: int = -1, complaint: str = "") ->
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise InputError(complaint or f"{path} is not UTF-8 text. Save it as that.")
+        raise InputError(complaint or f"{path} is not UTF-8 text, or holds a NUL character. Save it as UTF-8.")
     return text
 
 
