@@ -41,12 +41,12 @@ def pieces(
     names = [spec.name for spec in manifest.outputs] if names is None else names
     fetched = [*names, *(state.present for state in manifest.states)]
     batch, length = batch_and_length(manifest, inputs)
-    group = manifest.step_batch or min(batch, _ROWS, manifest.max_batch or batch)
+    group = manifest.fitted_batch(min(batch, _ROWS))
     timed = all(TIME in spec.shape for spec in manifest.outputs)
     size = _TOKENS // min(group, _ROWS) if timed else _STEPS_BETWEEN_SUMMARIES
     size = 1 if manifest.step_batch else size if session.streamable else length
     for first in range(0, batch, group):
-        rows = np.arange(first, first + group if manifest.step_batch else min(first + group, batch)) % batch
+        rows = np.arange(first, first + manifest.fitted_batch(min(group, batch - first))) % batch
         state = initial_values(manifest, len(rows), length)
         for start in range(0, length, size):
             feeds = engine.feeds(select(manifest, inputs, slice(start, start + size), rows), state)

@@ -177,7 +177,7 @@ class _Quantization:
         return Schedule(partial(run_simply, self.original), self.manifest, CHECK_SEED).run(FULL).probes
 
     def _shortened(self, inputs: Inputs, rows: int, steps: int) -> Inputs:
-        return select(self.manifest, inputs, slice(max(steps, self.manifest.min_length)), slice(rows))
+        return select(self.manifest, inputs, slice(self.manifest.fitted_length(steps)), slice(rows))
 
     def _accuracy(self, session: Session, samples: Samples) -> Accuracy:
         def errors(inputs: Inputs, parts: int = 1) -> list[Errors]:
@@ -197,10 +197,8 @@ class _Quantization:
         return Change(*(perplexity(run, places[1], samples.targets) for run in runs))
 
     def _speeds(self, session: Session, row: Inputs) -> tuple[Change, Change | None]:
-        step_batch = self.manifest.step_batch
-        inputs = select(
-            self.manifest, self._shortened(row, 1, 16 if step_batch else 256), slice(None), [0] * (step_batch or 1)
-        )
+        row = self._shortened(row, 1, 16 if self.manifest.step_batch else 256)
+        inputs = select(self.manifest, row, slice(None), [0] * self.manifest.fitted_batch(1))
         before, after = (measure(model, inputs, _TIMING_SECONDS) for model in (self.original, session))
         prefill = Change(before.prefill_tokens_per_second, after.prefill_tokens_per_second)
         if before.step_seconds is None or after.step_seconds is None:

@@ -38,7 +38,7 @@ class Samples:
 def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool) -> Samples:
     """`thorough` asks for enough to learn how channels vary together, and not only their sizes."""
     manifest = session.manifest
-    window = _fitted(manifest, _WINDOW)
+    window = manifest.fitted_length(_WINDOW)
     rows = _MANY_ROWS if thorough and not manifest.step_batch else _FEW_ROWS
     ids = targets = other = None
     parts: list[Inputs] = []
@@ -52,7 +52,7 @@ def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool)
         parts.append(calibration)
     # One source of text, however long, says little about any other. So the model's own is always used too.
     if session.streamable and (places := language_model(manifest)):
-        own = written_by(session, places, tokenizer, (2 * rows, _fitted(manifest, _WINDOW // 2)), _SEED)
+        own = written_by(session, places, tokenizer, (2 * rows, manifest.fitted_length(_WINDOW // 2)), _SEED)
         calibration, other = _thirds(manifest, _with_ids(manifest, own))
         parts.append(calibration)
         if data is None:
@@ -60,10 +60,12 @@ def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool)
     elif data is None:
         source, (calibration, held_out) = "random inputs", _thirds(manifest, _like_the_example(manifest, rows, window))
         parts.append(calibration)
-    length = _fitted(manifest, DRIFT_STEPS)
+        if not manifest.has_axis(BATCH):  # there are no rows to hold out
+            held_out = list(draw(manifest, 1, window, _SEED + 3))
+    length = manifest.fitted_length(DRIFT_STEPS)
     long = draw(manifest, 1, length, _SEED) if ids is None else _with_ids(manifest, np.resize(ids[::-1], (1, length)))
     # Some noise among the calibration data keeps the rounding from fitting that data alone.
-    noise, random = (draw(manifest, 4, _fitted(manifest, _WINDOW // 2), _SEED + shift) for shift in (1, 2))
+    noise, random = (draw(manifest, 4, manifest.fitted_length(_WINDOW // 2), _SEED + shift) for shift in (1, 2))
     return Samples(source, (*parts, noise), held_out, random, long, targets, other)
 
 
@@ -82,10 +84,6 @@ def language_model(manifest: Manifest) -> tuple[int, int] | None:
 def _token_input(manifest: Manifest) -> int | None:
     places = [place for place, spec in enumerate(manifest.inputs) if spec.vocabulary and spec.shape == (BATCH, TIME)]
     return max(places, key=lambda place: manifest.inputs[place].vocabulary or 0, default=None)
-
-
-def _fitted(manifest: Manifest, length: int) -> int:
-    return max(min(length, manifest.max_length or length), manifest.min_length)
 
 
 def _like_the_example(manifest: Manifest, rows: int, length: int) -> Inputs:
@@ -111,11 +109,11 @@ def _text_windows(manifest: Manifest, path: Path, tokenizer: Path, window: int) 
         raise InputError(f"This model takes no tokens, so {path} must be a .npz file of its inputs.")
     text = read_text(path, _MOST_CHARACTERS, f"{path} is neither UTF-8 text nor a .npz file. Save it as one of those.")
     ids = np.array(Tokenizer(tokenizer).encode(text), np.int64)
-    if len(ids) < (fewest := max(_FEWEST_TOKENS, 3 * manifest.min_length + 3)):
+    if len(ids) < (fewest := max(_FEWEST_TOKENS, 3 * manifest.fitted_length(1) + 3)):
         raise InputError(f"{path} holds {len(ids)} tokens, and at least {fewest} are needed.")
     if ids.max() >= (manifest.inputs[place].vocabulary or 0):
         raise InputError(f"{tokenizer} gives the id {ids.max()}, which this model lacks. It belongs to another model.")
-    size = min(window + 1, len(ids) // 3)
+    size = manifest.fitted_length(min(window, len(ids) // 3 - 1)) + 1
     windows = ids[: len(ids) // size * size].reshape(-1, size)
     return windows[np.linspace(0, len(windows) - 1, min(len(windows), _TEXT_ROWS)).astype(int)]
 
@@ -134,7 +132,7 @@ def _arrays(manifest: Manifest, path: Path) -> Inputs:
         require_ids(manifest, chunk.arrays)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    if chunk.length < manifest.min_length or chunk.batch < 2 > chunk.length // manifest.min_length:
+    if chunk.length < manifest.fitted_length(1) * (1 if chunk.batch > 1 else 2):
         raise InputError(f"{path} is too short to calibrate on one part of it and measure on another.")
     if not all(np.isfinite(array).all() for array in chunk.arrays):
         raise InputError(f"{path} holds NaN or infinity.")
@@ -143,7 +141,7 @@ def _arrays(manifest: Manifest, path: Path) -> Inputs:
         arrays, batch, length = _as_rows(manifest, arrays, length)
     rows = min(batch, max(3, _TEXT_ROWS * _WINDOW // length))
     chosen = np.linspace(0, batch - 1, rows).astype(int)
-    return select(manifest, arrays, slice(_fitted(manifest, _TEXT_ROWS * _WINDOW)), chosen)
+    return select(manifest, arrays, slice(manifest.fitted_length(min(length, _TEXT_ROWS * _WINDOW))), chosen)
 
 
 def _with_batch(spec: Input | None, array: np.ndarray) -> np.ndarray:
@@ -154,7 +152,7 @@ def _with_batch(spec: Input | None, array: np.ndarray) -> np.ndarray:
 
 def _as_rows(manifest: Manifest, arrays: list[np.ndarray], length: int) -> tuple[list[np.ndarray], int, int]:
     """One row as windows, if it is too long for the model, or tokens enough for three. Also their count and length."""
-    window = _fitted(manifest, _WINDOW)
+    window = manifest.fitted_length(_WINDOW)
     if length <= (manifest.max_length or length) and (_token_input(manifest) is None or length < 3 * window):
         return arrays, 1, length
     count = min(length // window, _TEXT_ROWS)
@@ -173,6 +171,7 @@ def _thirds(manifest: Manifest, inputs: Inputs) -> tuple[Inputs, Inputs]:
 def _halves(manifest: Manifest, inputs: Inputs) -> tuple[Inputs, Inputs]:
     batch, length = batch_and_length(manifest, inputs)
     if batch == 1:
-        return select(manifest, inputs, slice(length // 2)), select(manifest, inputs, slice(length // 2, None))
+        half, rest = manifest.fitted_length(length // 2), manifest.fitted_length(length - length // 2)
+        return select(manifest, inputs, slice(half)), select(manifest, inputs, slice(length - rest, None))
     cut, steps = batch * 2 // 3, slice(None)
     return select(manifest, inputs, steps, slice(cut)), select(manifest, inputs, steps, slice(cut, None))
