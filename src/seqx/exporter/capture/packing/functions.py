@@ -1,8 +1,9 @@
 """The functions that take the place of PyTorch's own for packed sequences, in a trace and in the audit's real runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partialmethod
+from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
@@ -20,6 +21,10 @@ from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.ir import ops
 
 _PACK, _PAD = rnn.pack_padded_sequence, rnn.pad_packed_sequence
+
+
+def packs(code: Iterable[tuple[CodeType, Namespace]]) -> bool:
+    return any(part is _PACK.__code__ for part, _ in code)
 
 
 @contextmanager
