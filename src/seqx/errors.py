@@ -13,5 +13,9 @@ class ExportError(SeqxError):
     """A model that cannot be exported faithfully."""
 
 
+class InternalError(ExportError):
+    """A fault of seqx's own during an export. Its cause is the exception that was raised."""
+
+
 class CheckError(SeqxError):
     """A result that disagrees with its original by more than is allowed."""

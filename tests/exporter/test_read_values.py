@@ -107,6 +107,7 @@ def logs_a_number(x):
 NUMBERS = {
     "item": lambda x: x / (x.abs().max().item() + 1) - 2 ** -x.min().item() % 3,
     "float and math": lambda x: x * math.sqrt(float(x.var()) + 1) + max(x.mean().item(), 0),
+    "a list of numbers": lambda x: x * sum(x.mean((0, 1)).tolist()) + np.float32(2) * x.max().item(),
     "a count": lambda x: x.sum(1) / (int((x > 0).sum()) // 2 + 1),
     "a bound and a fill": lambda x: x.clamp(-1, x.std().item()) + torch.full_like(x, x.mean().item()),
     "root of the length": lambda x: x.sum(1) / math.sqrt(x.shape[1]) + math.log(x.shape[1]),

@@ -15,6 +15,7 @@ import torch
 import seqx
 from generator.comparing import difference
 from generator.writing import write
+from seqx.errors import InternalError
 
 RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"
 _NUDGES = 6
@@ -117,6 +118,8 @@ class _Trial:
         self.expected(example)  # a model that fails here is a fault of the generator
         try:
             seqx.export(self.model(), (torch.tensor(example),), self.path, **self.written.options)
+        except InternalError:
+            raise
         except seqx.SeqxError as error:
             return REFUSED, f"At export: {' '.join(str(error).split())}"
         sessions = {f"kernels={on}": seqx.Session(self.path, threads=1, kernels=on) for on in (True, False)}

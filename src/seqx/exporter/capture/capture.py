@@ -1,8 +1,8 @@
 """From a model and its example to a graph, and the limits within which that graph is known to be the model."""
 
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +38,12 @@ class Captured:
     opset: int | None  # the least that its ONNX needs, from the one that was asked for
 
 
+@contextmanager
+def capturing(model: torch.nn.Module) -> Iterator[None]:
+    with _ONE_AT_A_TIME, calling.evaluating(model), as_python():
+        yield
+
+
 def capture(
     model: torch.nn.Module,
     example: Example,
@@ -52,7 +58,7 @@ def capture(
 
     With no opset, the graph is for TorchScript.
     """
-    with _ONE_AT_A_TIME, calling.evaluating(model), as_python():
+    with capturing(model):
         recorder = Recorder(model, example, keep, guard)
         if unrolls:
             recorder.loop_plan.unroll_all()

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from seqx.errors import ExportError
 from seqx.exporter.capture.location import user_site
 from seqx.exporter.capture.loops.indexing import StepIndexing
 from seqx.exporter.capture.loops.step_index import Step
@@ -18,8 +19,11 @@ from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import READS_A_VALUE
 from seqx.exporter.capture.values.numbers import Number, held_by
 from seqx.exporter.capture.values.reading import ValueReader
+from seqx.exporter.ir import build
+from seqx.exporter.ir.dims import BATCH, is_static
 
 _MEASURES = frozenset({"get_shape", "size", "numel", "len", "getitem", "narrow", "split", "unfold", "tril", "triu"})
+_MOST_LISTED = 64
 _CONVERSIONS = (torch.Tensor.__int__, torch.Tensor.__float__)
 
 
@@ -31,7 +35,25 @@ class Interceptor(StepIndexing, TorchFunctionMode):
         self._reader = reader
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tuple(map(self._plain, args)), {key: self._plain(v) for key, v in (kwargs or {}).items()}
+        try:
+            return self._call(func, args, kwargs or {})
+        except ExportError as refusal:
+            if not self.tracer.goes_past(refusal):
+                raise
+        return self._unknown_result(func, args, kwargs or {})
+
+    def _unknown_result(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Of the shape that the call gives on copies of the twins."""
+        tracer = self.tracer
+        with tracer.building(_name_of(func)), torch.random.fork_rng(devices=[]):
+            args, kwargs = tree_map_only(torch.Tensor, lambda x: tracer.real(x).clone(), (args, kwargs))
+            result = func(*args, **kwargs)
+            return tree_map_only(
+                torch.Tensor, lambda x: tracer.wrap(build.variable(tuple(x.shape), x.dtype), x), result
+            )
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tuple(map(self._plain, args)), {key: self._plain(v) for key, v in kwargs.items()}
         name = _name_of(func)
         if self._reader.has_numbers and any(isinstance(leaf, Number) for leaf in tree_leaves((args, kwargs))):
             args, kwargs = self._without_numbers(name, args, kwargs)
@@ -42,6 +64,8 @@ class Interceptor(StepIndexing, TorchFunctionMode):
         self.tracer.ledger.visited.add(user_site())
         for loop in self.tracer.running if name in _MEASURES and args and isinstance(args[0], Traced) else ():
             loop.measured.add(args[0].cell.node)
+        if name == "tolist" and (numbers := self._numbers_in(*args)) is not None:
+            return numbers
         if name in ("numpy", "tolist", "array", "format"):
             return self._value_of(func, name, *args, **kwargs)
         if is_sized_pooling(name, args, kwargs):
@@ -85,6 +109,16 @@ class Interceptor(StepIndexing, TorchFunctionMode):
 
     def on_item(self, x: torch.Tensor) -> Any:
         return self._reader.item(x) if self._reader.is_followed(x) and x.numel() == 1 else NotImplemented
+
+    def _numbers_in(self, x: torch.Tensor) -> Any:
+        """A list of one for each row fixes the batch, as any list of that length does."""
+        count = self.tracer.sizes.formula(x.numel())
+        if x.dim() > 1 or not (count == BATCH or (is_static(count) and count <= _MOST_LISTED)):
+            return None
+        if not self._reader.is_followed(x):
+            return None
+        with self.tracer.ledger.unseen():
+            return [self._reader.number(x[row]) for row in range(x.numel())] if x.dim() else self._reader.number(x)
 
     def _value_of(self, func: Any, name: str, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         with self.tracer.building(name):

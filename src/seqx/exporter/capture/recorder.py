@@ -7,14 +7,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import reduce
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from seqx import calling
-from seqx.calling.namespaces import Namespace, assigned, code_used, model_namespaces, swapped, with_builtins
+from seqx.calling.namespaces import (
+    Namespace,
+    assigned,
+    code_used,
+    is_model_code,
+    model_namespaces,
+    swapped,
+    with_builtins,
+)
 from seqx.calling.preserving import Attributes
 from seqx.calling.scripts import around_calls
 from seqx.errors import ExportError, InputError, SeqxError
@@ -32,7 +42,7 @@ from seqx.exporter.capture.packing.parts import PackedPart
 from seqx.exporter.capture.python_builtins import reduce_in_python, symbolic_builtins
 from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.capture.substitutes import Substitutes
-from seqx.exporter.capture.tracer import Tracer
+from seqx.exporter.capture.tracer import READS_A_VALUE, Tracer
 from seqx.exporter.capture.values.hooks import Hooks
 from seqx.exporter.capture.values.plan import Retrace, ValuePlan
 from seqx.exporter.capture.values.reading import ValueReader
@@ -78,8 +88,10 @@ class Recorder:
         self.substitutes, self._reach = Substitutes(code, model, example), Reach(code)
         self._namespaces = [*model_namespaces(code), *self.substitutes.plain_namespaces, vars(scans)]
         self._attributes, self.caches = Attributes(model), Caches()
-        self.loop_plan, self._value_plan = LoopPlan(), ValuePlan([part for part, _ in code])
+        self.loop_plan, self.value_plan = LoopPlan(), ValuePlan([part for part, _ in code])
         self.follows_values: Callable[[Way, Site], bool] = lambda way, site: True  # where it reads one
+        self.obstacles: list[str] | None = None  # with a list, a trace goes on past each refusal, and notes it here
+        self.files = {Path(part.co_filename) for part, space in code if is_model_code(space)}
 
     def _warm_up(self) -> list[tuple[CodeType, Namespace]]:
         """Run one row for real: lazy set-up happens, and the code that the model uses shows itself."""
@@ -120,7 +132,7 @@ class Recorder:
                 with suppress(Retrace):
                     return self._trace_once(way)
             except ExportError:
-                if not self._value_plan.assume_whole_rows():
+                if not self.value_plan.assume_whole_rows():
                     raise
 
     def _trace_once(self, way: Way) -> Trace:
@@ -128,9 +140,10 @@ class Recorder:
         with _collector_paused():
             sizes = Sizes(example.batch, example.length, way.digits)
             follows = functools.partial(self.follows_values, way)
-            tracer = ValueReader(sizes, way.guesses, follows, self._value_plan, self._reach)
+            tracer = ValueReader(sizes, way.guesses, follows, self.value_plan, self._reach)
+            tracer.obstacles = self.obstacles
             graph, routes = self._record(replace(example, length=1) if TIME in way.ones else example, way, tracer)
-        if not way.guesses:
+        if not way.guesses and self.obstacles is None:
             graph = stages.run(_lift_loops, graph, tracer)
         return Trace(way, graph, routes, tracer)
 
@@ -230,10 +243,10 @@ def _call_traced(model: torch.nn.Module, arguments: dict[str, Any], tracer: Valu
             raise
         tracer.widen_for(error)
         tracer.sizes.limits()  # a size that was fixed earlier is the likelier cause
+        if isinstance(error, GuardOnDataDependentSymNode):
+            raise ExportError(f"{error_line(error)} {READS_A_VALUE}.") from error
         cause = str(error).partition("\n")[0]
-        raise ExportError(
-            f"{error_line(error)} fails with a symbolic batch and length: {type(error).__name__}: {cause}"
-        ) from error
+        raise ExportError(f"{error_line(error)} fails when it is traced: {type(error).__name__}: {cause}") from error
     if tracer.error:
         raise tracer.error
     for loop in tracer.running:

@@ -42,6 +42,7 @@ class Tracer(TorchDispatchMode):
         self.loop: Loop | None = None  # the one that is running
         self.rows: Loop | None = None  # the loop over the batch that is running, inside that one or around it
         self.error: ExportError | None = None  # kept, in case the model catches it
+        self.obstacles: list[str] | None = None  # if it is to go on past refusals
 
     @property
     def running(self) -> list[Loop]:
@@ -61,6 +62,12 @@ class Tracer(TorchDispatchMode):
     def refuse(self, what: str, where: object = None) -> NoReturn:
         self.error = self.error or ExportError(f"{where or self.origin('')} {what}.")
         raise self.error
+
+    def goes_past(self, refusal: ExportError) -> bool:
+        if self.obstacles is not None:
+            self.obstacles.append(str(refusal))
+            self.error = None
+        return self.obstacles is not None
 
     @contextmanager
     def building(self, call: str) -> Iterator[None]:

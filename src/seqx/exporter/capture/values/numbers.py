@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partialmethod, reduce
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ _KINDS = {(bool, torch.SymBool): torch.bool, (int, torch.SymInt): torch.int64, (
 class Number:
     """Holds a tensor with no axes, in Python's own precision."""
 
-    __array_ufunc__ = None  # so that a NumPy scalar leaves arithmetic to this class
+    __array_priority__ = 1000  # so that a NumPy scalar leaves arithmetic to this class
 
     def __init__(self, reader: "ValueReader", tensor: Tensor) -> None:
         self.reader, self.held, reader.has_numbers = reader, tensor, True
@@ -35,6 +36,7 @@ class Number:
         if isinstance(other, Tensor):
             operands = self.tensor(torch.promote_types(other.dtype, torch.float32)), other
             return function(*operands[:: -1 if swapped else 1])
+        other = other.item() if isinstance(other, np.generic) else other
         if not is_number(other):
             return NotImplemented
         return compute(self.reader, function, *(self, other)[:: -1 if swapped else 1])
@@ -53,12 +55,18 @@ class Number:
 
     __int__ = __hash__ = __index__
 
+    def __array__(self, *args: Any, **options: Any) -> np.ndarray:
+        return np.array(float(self) if self.held.is_floating_point() else int(self), *args)
+
     def __float__(self) -> float:
         return float(self.reader.converted(self))
 
+    def in_example(self) -> Any:
+        with self.reader.building("item"):
+            return self.reader.real(self.held).item()
+
     def __format__(self, spec: str) -> str:
-        with self.reader.building("format"):
-            return format(self.reader.real(self.held).item(), spec)
+        return format(self.in_example(), spec)
 
     def __repr__(self) -> str:
         return format(self)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqx.errors import ExportError
 from seqx.exporter.capture.dispatch import Dispatcher
 from seqx.exporter.capture.ledger import VALUE_READERS
 from seqx.exporter.capture.location import Site, user_frame, user_line, user_site
@@ -195,7 +196,12 @@ class ValueReader(Dispatcher):
     def converted(self, number: Number) -> Any:
         """For code that insists on a plain number."""
         self.take_call()
-        return self._plain(number.held)
+        try:
+            return self._plain(number.held)
+        except ExportError as refusal:
+            if not self.goes_past(refusal):
+                raise
+        return number.in_example()
 
     def size(self, value: Any) -> Any:
         if isinstance(value, Traced) and self.is_followed(value):

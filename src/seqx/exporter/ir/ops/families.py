@@ -26,7 +26,8 @@ class Computing(Op):
         dtype = node.args[-1].dtype
         if self.float32_only and dtype not in (torch.float32, torch.float16):
             raise ExportError(
-                f"{node.origin} computes `{self.name}` in {dtype}, which ONNX Runtime cannot. Use float32."
+                f"{node.origin} computes `{self.name}` on a value that is {dtype} there, for which ONNX Runtime has no "
+                "kernel. Call `.float()` on that value, or export to TorchScript."
             )
         return self.computed_in(WIDER[dtype], node) if dtype in WIDER else self.mended(node, *node.args)
 
