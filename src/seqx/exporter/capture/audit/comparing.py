@@ -61,6 +61,7 @@ class Comparer:
         self._paths: set[frozenset[Call]] = set()  # that the model was seen to take, and to agree on
         self.visited: set[Site] = set()  # by the latest run that `compare` made
         self._unreachable: set[Call] | None = None  # on the sides of branches that the first comparison did not take
+        self.near: dict[str, list[Call]] = {}  # the tests of positions behind each doubt that `compare` gave
         self.runs = 0  # that `compare` could make
         self.failure = Exception()  # of the latest run that failed
         self._on_input = _reading_inputs(trace.graph.roots)
@@ -72,6 +73,9 @@ class Comparer:
         self.runs += run is not None
         if run is None:
             return None
+        if [output.dim() for output in run.outputs] != [node.rank for node in self._trace.graph.outputs]:
+            lines = sorted({node.origin.line for node in self._trace.graph.outputs})
+            raise Disagreement(f"{_sizes(batch, length)} the result of {lines[0]} has another number of axes.")
         doubt = self._take_other_sides(run, batch)
         return (self._approaching(*self._explain(batch, length), batch, length) if run.gap else None) or doubt
 
@@ -224,7 +228,11 @@ class Comparer:
         if (run := self._run(self._draw(batch, longer), longer, measured=True)) and self._agrees(run, gap):
             coverage.merge(run.coverage)
         near = [calls[key] for key, _ in coverage.open_among(calls) if (batch, calls[key]) not in self._idle]
-        return f"{near[0].site} tests a position, on only one of the model's paths." if near else None
+        if not near:
+            return None
+        doubt = f"{near[0].site} tests a position, on only one of the model's paths."
+        self.near.setdefault(doubt, []).extend(near)
+        return doubt
 
     def _examples(self, batch: int, length: int) -> list[Tensor]:
         return [tensor.cpu() for _, tensor in replace(self._recorder.example, length=length).tensors(batch)]
