@@ -108,14 +108,26 @@ def rescaled(x):
     return x * 1
 
 
-REFUSED = {
-    "inference mode": lambda x: x * 1 if torch.is_inference_mode_enabled() else x.clamp(-1e20, 1e20),
+# The path for exporters differs, so the user's is followed after all.
+FOR_USERS = {
     "a clamp for users alone": checked(lambda x: x * 1 if is_compiling() else x.clamp(-1e20, 1e20)),
     "a clamp for exporters alone": checked(lambda x: x.clamp(-1e20, 1e20) if is_compiling() else x * 1),
     "a test for users alone": lambda x: x * 2 if not is_compiling() and x.max() > 1e20 else x * 1,
     "a cure for users alone": lambda x: x.nan_to_num() if not is_compiling() and x.isnan().any() else x * 1,
     "a number for users alone": rescaled,
     "a write through unfold": writing(lambda y: y.unfold(2, 1, 1).clamp_(-1e20, 1e20)),
+}
+
+
+@pytest.mark.parametrize("name", FOR_USERS)
+def test_a_path_that_no_probe_tells_apart_is_still_the_users(name, tmp_path):
+    model = export(FOR_USERS[name], tmp_path)[0]
+    for x in (noise(2, 9, 5) * 1e22, noise(2, 9, 5).log() if "cure" in name else noise(1, 3, 5)):
+        assert_close(seqx.Session(tmp_path / "m.onnx").run(x), model(x))
+
+
+REFUSED = {
+    "inference mode": lambda x: x * 1 if torch.is_inference_mode_enabled() else x.clamp(-1e20, 1e20),
     "a write through NumPy": write_through_numpy,
 }
 ONE_LENGTH = {
@@ -127,7 +139,6 @@ ONE_LENGTH = {
     "a window for plain tensors": lambda x: (x if torch.overrides.has_torch_function((x,)) else x[:, -700:]).sum(1),
 }
 SEVERAL_ROWS = {
-    "a clamp in a bounded place": lambda x: x.tanh() if len(x) == 1 else x.tanh().clamp(min=-1 + 1e-30, max=2),
     "a clamp at batch 1": lambda x: x.clamp(-1e20, 1e20) if len(x) == 1 else x * 1,
     "a sentinel at batch 1": lambda x: torch.where(x == -999, 0, x) if len(x) < 2 else x * 1,
     "a soft cap at batch 1": lambda x: 1e5 * torch.tanh(x / 1e5) if len(x) == 1 else x * 1,

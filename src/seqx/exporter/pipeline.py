@@ -15,9 +15,11 @@ from seqx.errors import CheckError, ExportError, InputError
 from seqx.exporter import describe
 from seqx.exporter.capture.capture import Captured, capture
 from seqx.exporter.capture.fixed_sizes import capture_widest
+from seqx.exporter.capture.obstacles import listing_obstacles
 from seqx.exporter.emit.onnx_model import OPSETS, OnnxOptions, to_onnx
 from seqx.exporter.emit.torchscript import save_torchscript
 from seqx.exporter.example import Example, TimeAxis
+from seqx.exporter.faults import explaining_faults
 from seqx.exporter.ir.dims import BATCH, TIME
 from seqx.exporter.ir.flow import NotStreamable
 from seqx.exporter.ir.node import workspace
@@ -104,13 +106,13 @@ def export(
     end_tokens = _token_ids(end_tokens)
     onnx_opset = opset if format == "onnx" else None
     announce = progress or (lambda stage: None)
-    with widened(model) as converted, preserved(model) as guard, replacing(path) as draft:
+    with explaining_faults(), widened(model) as converted, preserved(model) as guard, replacing(path) as draft:
         example = Example.of(model, example_inputs, time_axis, max_length)
         if not example.varies(TIME.name) and (step or last_only or max_length):
             raise InputError("No input has a time axis, so there is no step, last step or maximum length to ask for.")
         with workspace():
             announce("Capturing the model")
-            with stand_ins.recording() as usage:
+            with stand_ins.recording() as usage, listing_obstacles(model, example, outputs, guard, onnx_opset):
                 example, captured = capture_widest(
                     model,
                     example,

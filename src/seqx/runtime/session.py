@@ -106,7 +106,7 @@ class Session:
     def stream(self, batch: int | None = None) -> Stream:
         """A new stream at the initial state. The batch is by default 1, or the least that the file takes."""
         if self._no_stream_reason is not None:
-            raise InputError(f"{self.path} cannot stream: {self._no_stream_reason}. Use run() on whole sequences.")
+            raise InputError(f"{self.path} cannot stream: {self._no_stream_reason}. It takes only whole sequences.")
         try:
             return Stream(self, self.manifest.fitted_batch(1) if batch is None else batch)
         except MemoryError as error:

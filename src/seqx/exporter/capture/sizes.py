@@ -72,6 +72,22 @@ class Limits(SizeLimits):
         return result
 
 
+class _Guards(list[Any]):
+    """Torch notes its own line with each condition, and this the model's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unread: list[tuple[Any, str]] = []
+
+    def append(self, guard: Any) -> None:
+        super().append(guard)
+        self._unread.append((guard.expr, user_line()))
+
+    def taken(self) -> list[tuple[Any, str]]:
+        unread, self._unread = self._unread, []
+        return unread
+
+
 class Sizes:
     """`digits` is the text that the model gets for any size. By default that is the example's."""
 
@@ -89,7 +105,7 @@ class Sizes:
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
         self._symints: dict[Dim, torch.SymInt] = {}
         self._conditions: dict[Any, str] = {}
-        self._guards_read = 0
+        self._guards = self.env.guards = _Guards()
 
     def formula(self, value: Any) -> Any:
         return tidy(value.node._expr.xreplace(self._ours)) if isinstance(value, SYMBOLIC) else value
@@ -159,11 +175,8 @@ class Sizes:
 
     def read_guards(self) -> None:
         """Take over the conditions that torch has noted, from each `if` and `int()` on a size."""
-        for guard in self.env.guards[self._guards_read :]:
-            place = guard.sloc.framework_loc
-            line = f"{place.filename.rpartition('/')[2]}:{place.lineno}" if hasattr(place, "lineno") else user_line()  # type: ignore[union-attr]
-            self.require(guard.expr.xreplace(self._ours), user_line() if "seqx/exporter" in str(place) else line)
-        self._guards_read = len(self.env.guards)
+        for condition, line in self._guards.taken():
+            self.require(condition.xreplace(self._ours), line)
 
     def limits(self) -> Limits:
         self.read_guards()
