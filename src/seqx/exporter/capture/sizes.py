@@ -24,6 +24,7 @@ from seqx.exporter.ir.dims import BATCH, TIME, Dim, bind, is_static, tidy
 from seqx.runtime.size_limits import SizeLimits
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PASSES_ON = ("torch", f"{__package__}.values.hooks")  # the methods of SymInt and its kin, and their wrappers
 _HUGE = 2**31
 _FUNCTIONS = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
@@ -227,7 +228,7 @@ class Sizes:
 
 def _model_is_asking() -> bool:
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals is vars(torch):  # the methods of SymInt and its kin
+    while frame.f_back and frame.f_globals.get("__name__") in _PASSES_ON:
         frame = frame.f_back
     return is_model_code(frame.f_globals)
 
