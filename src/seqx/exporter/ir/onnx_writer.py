@@ -10,7 +10,7 @@ import onnx_ir as ir
 import sympy
 import torch
 
-from seqx.exporter.ir.dims import Dim, Shape, at_most, bind, is_static, untranslatable
+from seqx.exporter.ir.dims import Dim, Shape, at_most, bind, is_static, mentions, untranslatable
 
 _ARITHMETIC = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "Mod": "Mod", "PythonMod": "Mod"}
 
@@ -29,6 +29,7 @@ class Writer:
         self._serial = count()
         self._literals: dict[tuple[Any, ...], ir.Value] = {}
         self._dims: dict[Any, ir.Value] = {}
+        self._homes: dict[sympy.Symbol, ir.Graph] = {}  # where each size that depends on values is defined
         self._holders: dict[sympy.Symbol, tuple[ir.Value, int]] = {}
 
     def fresh(self, stem: str) -> str:
@@ -78,18 +79,21 @@ class Writer:
         return self._literals[key]
 
     def shape(self, sizes: Sequence[Dim]) -> ir.Value:
-        """Sizes as an int64 vector. They are computed in the main graph, which bodies can read."""
+        """Sizes as an int64 vector. They are computed in the main graph, unless a loop's body defines one."""
         sizes = tuple(bind(size, self.sizes) for size in sizes)
         if is_static(*sizes):
             return self.literal(sizes)
         if sizes not in self._dims:
-            graph, self.graph = self.graph, self.root
+            homes = (home for symbol, home in self._homes.items() if any(mentions(size, symbol) for size in sizes))
+            graph, self.graph = self.graph, next((home for home in homes if home is not self.root), self.root)
             parts = [self._size(sizes[0])] if len(sizes) == 1 else [self.shape([size]) for size in sizes]
             self._dims[sizes] = parts[0] if len(sizes) == 1 else self.op("Concat", *parts, axis=0)
             self.graph = graph
         return self._dims[sizes]
 
     def define_size(self, symbol: sympy.Symbol, number: ir.Value) -> None:
+        self._dims = {sizes: dim for sizes, dim in self._dims.items() if not any(mentions(s, symbol) for s in sizes)}
+        self._homes[symbol] = self.graph
         self._dims[symbol,] = self.op("Unsqueeze", number, self.literal([0]))
 
     def _size(self, size: Any) -> ir.Value:

@@ -45,7 +45,7 @@ class AfterCounts(Whole):
         """The outputs, with those of the counts that they need."""
         needed: list[Node] = []
         for count in reversed(counts):
-            if count.op.symbol in {symbol for node in walk_deep([*needed, *outputs]) for symbol in _symbols(node)}:  # type: ignore[attr-defined]
+            if count.op.symbol in {symbol for node in walk_deep([*needed, *outputs]) for symbol in symbols_in(node)}:  # type: ignore[attr-defined]
                 needed.insert(0, count)
         return (cls()(*needed, outputs[0]), *outputs[1:]) if needed else tuple(outputs)
 
@@ -62,7 +62,7 @@ class AfterCounts(Whole):
         return args[-1]
 
 
-def _symbols(node: Node) -> Iterator[sympy.Symbol]:
+def symbols_in(node: Node) -> Iterator[sympy.Symbol]:
     for part in (*node.shape, *vars(node.op).values()):
         yield from getattr(part, "free_symbols", ())
 
