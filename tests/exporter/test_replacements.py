@@ -8,13 +8,11 @@ import pytest
 import torch
 from mambapy.pscan import pscan
 from torch.nn import functional as F
-from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
 import seqx
 from seqx.exporter.capture.equivalence import proof_for
 from seqx.idioms import replacements
 from seqx.idioms.replacements import geometric
-from seqx.idioms.replacements.chunk_scan import CHUNK_SCAN
 from seqx.idioms.replacements.entry import Replacement
 from seqx.idioms.replacements.linear_scan import LINEAR_SCAN, linear_scan
 
@@ -133,11 +131,3 @@ def test_an_edited_weighting_is_not(name):
 
 def test_a_window_in_pythons_own_arithmetic_is_seen():
     assert not is_a_weighting(functools.partial(key_by_key, window=CONFIG.window))
-
-
-def test_a_chunked_scan_is_known_but_not_with_a_clamp():
-    def clamped(x, *args, **kwargs):
-        return mamba2_chunk_scan(x.clamp(-1e30, 1e30), *args, **kwargs)
-
-    assert proof_for(CHUNK_SCAN, mamba2_chunk_scan, [])
-    assert not proof_for(CHUNK_SCAN, clamped, [])

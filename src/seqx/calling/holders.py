@@ -1,9 +1,9 @@
-"""Finds where a model keeps a function: in globals, in its modules' attributes and partials, or as a method."""
+"""Finds where a model keeps a function: in globals, attributes, partials, tables and closures, or as a method."""
 
 import gc
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial, wraps
 from types import CodeType, FunctionType, MethodType
@@ -13,14 +13,16 @@ import torch
 
 from seqx.calling.namespaces import Namespace, assigned
 
-_MOST_WRAPPERS = 8
+_MOST_WRAPPERS, _DEPTH = 8, 3
+
+Place = Callable[[Any], AbstractContextManager[None]]  # holds another value for a while
 
 
 @dataclass(eq=False)
 class Held:
     function: Callable[..., Any]  # as the model calls it
     source: FunctionType  # beneath any partial, binding or decorator
-    places: list[tuple[Namespace, str]] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -35,8 +37,8 @@ class Held:
             return handler(*args, **kwargs)
 
         with ExitStack() as stack:
-            for namespace, name in self.places:
-                stack.enter_context(assigned(namespace, name, redirected))
+            for place in self.places:
+                stack.enter_context(place(redirected))
             yield
 
 
@@ -57,7 +59,7 @@ def _wrapped_by(value: Any) -> list[Any]:
     if "__wrapped__" in vars(value):
         return [value.__wrapped__]
     passes_on = value.__code__.co_flags & inspect.CO_VARARGS  # as a decorator does
-    return [part for cell in value.__closure__ or () for part in gc.get_referents(cell)] if passes_on else []
+    return [part for _, part in _cells(value)] if passes_on else []
 
 
 def held_functions(
@@ -66,18 +68,48 @@ def held_functions(
     """A method counts once for each module that has it."""
     found: dict[int, Held] = {}
 
-    def note(namespace: Namespace, name: str, value: Any) -> None:
+    def note(place: Place, value: Any) -> None:
         if source := source_of(value, wanted):
-            found.setdefault(id(value), Held(value, source)).places.append((namespace, name))
+            found.setdefault(id(value), Held(value, source)).places.append(place)
 
     @cache
     def methods(kind: type) -> set[str]:
         return {name for base in kind.__mro__ for name, value in vars(base).items() if source_of(value, wanted)}
 
-    for namespace in (*namespaces, *map(vars, model.modules())):
-        for name, value in namespace.items():
-            note(namespace, name, value)
+    spaces = [*namespaces, *map(vars, model.modules())]
+    seen = {*map(id, spaces), *map(id, model.modules())}
+    for place, value in _contents([pair for space in spaces for pair in _entries(space)], seen, _DEPTH):
+        note(place, value)
     for module in model.modules():
         for name in sorted(methods(type(module)) - vars(module).keys()):
-            note(vars(module), name, getattr(module, name))
+            note(partial(assigned, vars(module), name), getattr(module, name))
     return list(found.values())
+
+
+def _entries(table: Namespace) -> list[tuple[Place, Any]]:
+    return [(partial(assigned, table, name), value) for name, value in table.items() if name != "_modules"]
+
+
+def _contents(pairs: list[tuple[Place, Any]], seen: set[int], depth: int) -> Iterator[tuple[Place, Any]]:
+    """With what the tables and closures among them hold."""
+    for place, value in pairs:
+        if callable(value) and not (isinstance(value, torch.nn.Module) and id(value) in seen):
+            yield place, value
+        if depth and type(value) in (dict, FunctionType) and id(value) not in seen:
+            seen.add(id(value))
+            yield from _contents(_entries(value) if type(value) is dict else _cells(value), seen, depth - 1)
+
+
+def _cells(function: FunctionType) -> list[tuple[Place, Any]]:
+    cells = function.__closure__ or ()
+    return [(partial(attribute_set, cell, "cell_contents"), part) for cell in cells for part in gc.get_referents(cell)]
+
+
+@contextmanager
+def attribute_set(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -19,6 +19,7 @@ from seqx.exporter.capture.geometric_nodes import attend_node, row_by_row, weigh
 from seqx.exporter.capture.ledger import Ledger
 from seqx.exporter.capture.packing.functions import keeping_padding
 from seqx.exporter.capture.tracer import Tracer
+from seqx.exporter.example import Example
 from seqx.idioms import corrections, replacements
 from seqx.idioms.encoders import without_shortcuts
 from seqx.idioms.replacements import recurrences
@@ -38,7 +39,7 @@ class _Accepted:
 class Substitutes:
     """Finds and judges the candidates. Afterwards, `notes` and `adjustments` cover those that the model called."""
 
-    def __init__(self, code: list[tuple[CodeType, Namespace]], model: Any = None, example: Any = None) -> None:
+    def __init__(self, code: list[tuple[CodeType, Namespace]], model: torch.nn.Module, example: Example) -> None:
         self._namespaces = model_namespaces(code)
         self.notes: dict[str, None] = {}
         self.adjustments: dict[str, None] = {}
@@ -49,7 +50,7 @@ class Substitutes:
         self.plain_namespaces = [
             found.replacement.plain.__globals__ for found in self._accepted.values() if found.proof
         ]
-        self._stepwise = search.stepwise_forms(model, example, self._namespaces) if example else []
+        self._stepwise = search.stepwise_forms(model, example, self._namespaces)
         self.plain_namespaces += recurrences.NAMESPACES if self._stepwise else ()
         self._refusal: ExportError | None = None
         self._failed_within = False

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-MAGNITUDES = (1, 1e-12, 1e4, 1e20)
-
 
 class Candidate(NamedTuple):
     """Something callable among the globals of the model's code."""
@@ -55,11 +53,6 @@ class Replacement:
     takes: Callable[[tuple[Any, ...], dict[str, Any]], bool] = lambda args, kwargs: True  # other calls stay as they are
     note: str = "`{name}` is exported as the plain recurrence that it computes."
     correction: str = ""  # the kind of correction that makes the original agree, if it needs one
-
-
-def sets_only(probed: Iterable[str], kwargs: dict[str, Any]) -> bool:
-    """Whether a call sets no option that the probes leave alone."""
-    return all(value is None or value is False for name, value in kwargs.items() if name not in probed)
 
 
 def noise(*shape: int, seed: int = 0) -> Tensor:

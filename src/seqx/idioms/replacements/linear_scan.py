@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqx.idioms.replacements.entry import MAGNITUDES, Candidate, Meaning, Probe, Replacement, noise, sets_only
+from seqx.idioms.replacements.entry import Candidate, Meaning, Probe, Replacement, noise
+
+_MAGNITUDES = (1, 1e-12, 1e4, 1e20)
 
 
 def for_pscan(candidate: Candidate) -> Iterator[Replacement]:
@@ -23,13 +25,13 @@ def linear_scan(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _was_probed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return len(args) == 2 and sets_only((), kwargs)
+    return len(args) == 2 and all(value is None or value is False for value in kwargs.values())
 
 
 def _short_scans(length: int) -> Iterator[Probe]:
     b = noise(2, length, 3, 4)
     decays = noise(2, length, 3, 4, seed=1)
-    for size in MAGNITUDES:
+    for size in _MAGNITUDES:
         yield Probe.of(linear_scan, decays.sigmoid(), b * size)
     for a in (decays, (20 * decays).sigmoid(), 1 + decays.abs()):
         yield Probe.of(linear_scan, a[:1], b[:1])

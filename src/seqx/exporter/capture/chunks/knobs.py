@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from seqx.calling.holders import source_of
-from seqx.calling.namespaces import Namespace
+from seqx.calling.holders import attribute_set, source_of
+from seqx.calling.namespaces import Namespace, assigned
 from seqx.exporter.capture.chunks.recording import ChunkedCall
 
 _DEPTH = 3  # as in `self.config.scan.chunk_size`
@@ -94,27 +94,17 @@ def _with_keyword(name: str, function: Any, value: Any, args: Any, kwargs: Any) 
 
 
 def _with_entry(holder: Namespace, name: str, function: Any, value: Any, args: Any, kwargs: Any) -> Any:
-    before, holder[name] = holder[name], value
-    try:
+    with assigned(holder, name, value):
         return function(*args, **kwargs)
-    finally:
-        holder[name] = before
 
 
 def _with_constant(source: FunctionType, old: Any, function: Any, value: Any, args: Any, kwargs: Any) -> Any:
     constants = (value if type(item) is type(old) and item == old else item for item in source.__code__.co_consts)
-    return _with_attribute(source, "__code__", source.__code__.replace(co_consts=(*constants,)), function, args, kwargs)
+    with attribute_set(source, "__code__", source.__code__.replace(co_consts=(*constants,))):
+        return function(*args, **kwargs)
 
 
 def _with_default(source: FunctionType, place: int, function: Any, value: Any, args: Any, kwargs: Any) -> Any:
     old = source.__defaults__ or ()
-    return _with_attribute(source, "__defaults__", (*old[:place], value, *old[place + 1 :]), function, args, kwargs)
-
-
-def _with_attribute(source: FunctionType, name: str, value: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    before = getattr(source, name)
-    setattr(source, name, value)
-    try:
+    with attribute_set(source, "__defaults__", (*old[:place], value, *old[place + 1 :])):
         return function(*args, **kwargs)
-    finally:
-        setattr(source, name, before)

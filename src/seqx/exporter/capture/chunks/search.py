@@ -72,6 +72,7 @@ class _Search:
         self._calls, self._namespaces = calls, namespaces
         self._forms: dict[ChunkedCall, Stepwise] = {}
         self._hopeless: set[Cut] = set()
+        self._unprovable: set[ChunkedCall] = set()
         self._no_recurrence: set[Any] = set()
 
     def forms(self) -> list[Stepwise]:
@@ -115,8 +116,8 @@ class _Search:
         if kind in self._no_recurrence:  # the same method of another layer
             return None
         self._no_recurrence.add(kind)
-        read = {place: layout for place, layout in call.arguments.layouts.items() if place not in trial.unread}
-        if not (ways := castings(read)):
+        read = {place: layout for place, layout in call.arguments.layouts.items() if place not in trial.survey.unread}
+        if trial.survey.writes or not (ways := castings(read)):
             return None
         example = trial.example()
         found = (reading for way in ways for reading in readings(*way, trial.numbers, call.results, example, agree))
@@ -125,6 +126,9 @@ class _Search:
                 self._no_recurrence.remove(kind)
                 fillers = {place: part.role.idle for place, part in reading.parts.items()}
                 return _form(trial, partial(_flatly, reading), "the plain recurrence that it computes", fillers)
+            if not trial.differed:
+                self._unprovable.add(call)
+                break
         return None
 
     def _at_size_one(self, trial: Trial) -> Stepwise | None:
@@ -134,7 +138,8 @@ class _Search:
         with installed(inner, lambda form, args, kwargs: form.plain(args, kwargs)):
             if not (knob := trial.knob):
                 return None
-            if trial.holds(lambda values: trial.run(values, 1), NEAR, may_narrow=not inner):
+            at_one = partial(trial.run, size=1)
+            if call not in self._unprovable and trial.holds(at_one, NEAR, may_narrow=not inner):
                 return _form(trial, partial(knob.call, call.held.function, 1), "it runs with chunks of one step", None)
         self._hopeless |= cuts  # its callers would fail in the same way
         return None
@@ -152,5 +157,5 @@ def _form(trial: Trial, plain: Callable[..., Any], what: str, fillers: dict[int,
         padding = [(place, axis, (fillers or {}).get(place, 0.0)) for place, axis in call.arguments.sequences()]
         adjustments.append(whole_chunks.adjustment(call.held.name, trial.chunk, padding, call.results.sequences()))
         note += f" The file takes any length, and the check pads it to a multiple of {trial.chunk}."
-    free = [*trial.unread, *([trial.knob.place] if trial.knob and trial.knob.place is not None else [])]
+    free = [*trial.survey.unread, *([trial.knob.place] if trial.knob and trial.knob.place is not None else [])]
     return Stepwise(call, plain, tuple(free), note, tuple(adjustments), is_own_code=fillers is None)

@@ -5,7 +5,7 @@ Where the size of its chunks can be set, most probes use chunks of 2, so that a 
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,12 @@ class _Differs(Exception):
     pass
 
 
+class Survey(NamedTuple):
+    unread: list[int]  # the places of the tensors that the function is handed and never looks at
+    sizes: set[int]  # of every axis that it works with
+    writes: bool  # into an argument
+
+
 class Trial:
     """`cuts` are those of the call that are still to be dealt with."""
 
@@ -43,6 +49,7 @@ class Trial:
         self.call, self._cuts, self._namespaces = call, cuts, namespaces
         self.chunk = max(cut.size for cut in cuts)
         self._knobs = knobs_of(call)
+        self.differed = False  # from the latest plain form. If a proof fails without that, so will any other.
         self.numbers = [knob.value for knob in self._knobs if type(knob.value) is float]
 
     @cached_property
@@ -66,19 +73,26 @@ class Trial:
     def _size(self) -> int:
         return _SMALL_CHUNK if self.knob else self.chunk
 
-    def run(self, values: Values, size: int | None = None, mode: InFloat64 | None = None) -> Any:
+    def _run(self, values: Values, size: int, mode: InFloat64) -> Any:
         args, kwargs = self.call.arguments.spec.unflatten(values)
-        with whole_operations(), mode or InFloat64():
+        with whole_operations(), mode:
             if self.knob:
-                return self.knob.call(self.call.held.function, size or self._size, args, kwargs)
+                return self.knob.call(self.call.held.function, size, args, kwargs)
             return self.call.held.function(*args, **kwargs)
+
+    def run(self, values: Values, size: int | None = None) -> Any:
+        copies, mode = _copied(values), InFloat64()
+        result = self._run(copies, size or self._size, mode)
+        if any(id(copies[place]) in mode.read for place in self.survey.unread):
+            raise _Differs
+        return result
 
     def _tensors(self, result: Any) -> list[Tensor]:
         leaves = tree_leaves(result)
         return [layout.leading(leaves[place]) for place, layout in self.call.results.layouts.items()]
 
     def _results(self, values: Values, size: int | None = None) -> list[Tensor]:
-        return self._tensors(self.run([x.clone() if torch.is_tensor(x) else x for x in values], size))
+        return self._tensors(self.run(values, size))
 
     def _runs(self, values: Values, size: int | None = None) -> bool:
         try:
@@ -88,18 +102,15 @@ class Trial:
         return True
 
     @cached_property
-    def _survey(self) -> tuple[list[int], set[int]]:
-        values, mode = Prober(self.call.arguments, False).usual(2 * self._size), InFloat64()
-        self.run(values, mode=mode)
-        return [place for place in self.call.arguments.layouts if id(values[place]) not in mode.read], mode.sizes
-
-    @property
-    def unread(self) -> list[int]:
-        """The places of the tensors that it is handed and never looks at."""
-        return self._survey[0]
+    def survey(self) -> Survey:
+        values = Prober(self.call.arguments, False).usual(2 * self._size)
+        copies, mode, places = _copied(values), InFloat64(), self.call.arguments.layouts
+        self._run(copies, self._size, mode)
+        unread = [place for place in places if id(copies[place]) not in mode.read]
+        return Survey(unread, mode.sizes, any(not torch.equal(copies[place], values[place]) for place in places))
 
     def prober(self, narrow: bool) -> Prober:
-        return Prober(self.call.arguments, narrow, self.unread)
+        return Prober(self.call.arguments, narrow, self.survey.unread)
 
     @cached_property
     def narrows(self) -> bool:
@@ -119,6 +130,7 @@ class Trial:
         """The probes are compared here, and handed on only so that what they cross is counted."""
         if any(BATCH not in layout.shape for layout in self.call.results.layouts.values()):
             return False
+        self.differed = False
         size, spare = self._size, int(not self.needs_whole_chunks)
         prober, wide = self.prober(self.narrows and may_narrow), self.prober(False)
 
@@ -129,6 +141,7 @@ class Trial:
             if valid.all():
                 pairs = zip(got, self._tensors(plain(values)), self.call.results.layouts.values(), strict=True)
                 if not all(agree(x, y, tolerance, TIME in layout.shape) for x, y, layout in pairs):
+                    self.differed = True
                     raise _Differs
                 yield Probe(tuple(values), {"size": Position(chunk)})
             elif valid.any():
@@ -161,8 +174,12 @@ class Trial:
 
     def _counts(self) -> Iterable[int]:
         """Any whole number within its reach, other than a size, may count chunks where no position meets it."""
-        sizes = {self.chunk, *self._survey[1]}
+        sizes = {self.chunk, *self.survey.sizes}
         return (abs(int(knob.value)) for knob in self._knobs if type(knob.value) is int and knob.value not in sizes)
+
+
+def _copied(values: Values) -> Values:
+    return [x.clone() if torch.is_tensor(x) else x for x in values]
 
 
 def agree(got: Tensor, wanted: Tensor, tolerance: float = EXACT, by_step: bool = False) -> bool:
