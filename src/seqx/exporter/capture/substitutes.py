@@ -17,7 +17,7 @@ from seqx.exporter.capture.chunks import search
 from seqx.exporter.capture.equivalence import Proof, proof_for
 from seqx.exporter.capture.geometric_nodes import attend_node, row_by_row, weigh_node
 from seqx.exporter.capture.ledger import Ledger
-from seqx.exporter.capture.packing.functions import keeping_padding
+from seqx.exporter.capture.packing.functions import keeping_padding, packs
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.example import Example
 from seqx.idioms import corrections, replacements
@@ -40,7 +40,7 @@ class Substitutes:
     """Finds and judges the candidates. Afterwards, `notes` and `adjustments` cover those that the model called."""
 
     def __init__(self, code: list[tuple[CodeType, Namespace]], model: torch.nn.Module, example: Example) -> None:
-        self._namespaces = model_namespaces(code)
+        self._namespaces, self._packs = model_namespaces(code), packs(code)
         self.notes: dict[str, None] = {}
         self.adjustments: dict[str, None] = {}
         self._accepted: dict[int, _Accepted] = {}  # by the function's id, since it may have several names
@@ -86,7 +86,8 @@ class Substitutes:
         ]
         with ExitStack() as stack:
             stack.enter_context(without_shortcuts(model))
-            stack.enter_context(keeping_padding(model, self._namespaces, ledger, tracer))
+            if self._packs:
+                stack.enter_context(keeping_padding(model, self._namespaces, ledger, tracer))
             for old, new in swaps:
                 stack.enter_context(swapped(model, [*self._namespaces, *self.plain_namespaces], old, new))
             stack.enter_context(search.installed(self._stepwise, self._step_by_step))
