@@ -1,6 +1,6 @@
 """Closes a step that is written on outer nodes into a scan, and opens it again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from seqx.exporter.ir import build, ops
@@ -15,16 +15,17 @@ def close_scan(
     outputs: Sequence[Node],
     sequences: Mapping[Node, Node],
     count: Dim,
+    inside: Collection[Node] = (),
     **about: Any,
 ) -> tuple[list[Node], list[Node]]:
     """The final carries and stacked outputs of a scan. `sequences` gives some nodes of the step their values.
 
-    `about` goes to the loop's `Body`.
+    The nodes `inside` stay in the step, whatever they read. `about` goes to the loop's `Body`.
     """
     roots = [*(nexts[carry] for carry in initial), *outputs]
     nodes = walk(roots, stop=sequences.__contains__)
     items = [node for node in nodes if node in sequences]
-    varying = dependents(nodes, [*initial, *items])
+    varying = dependents(nodes, [*initial, *items, *inside])
     read = [*roots, *(arg for node in nodes if node in varying and node not in sequences for arg in node.args)]
     outer = [node for node in dict.fromkeys(read) if node not in varying]
     fixed = [node for node in outer if not node.is_constant]

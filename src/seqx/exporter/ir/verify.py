@@ -7,7 +7,6 @@ import torch
 from seqx.exporter.ir import ops
 from seqx.exporter.ir.dims import is_static, product, tidy
 from seqx.exporter.ir.node import Node, walk
-from seqx.exporter.ir.ops.capturing import OfRow, PutRow
 from seqx.exporter.ir.rewrite import Graph
 
 
@@ -31,7 +30,7 @@ def _verify(roots: Sequence[Node], given: set[Node]) -> None:
 
 
 def _faults(node: Node, given: set[Node]) -> Iterator[str]:
-    if node.is_(ops.Captured, ops.AtStep, OfRow, PutRow, ops.Group):
+    if node.is_(ops.Captured, ops.AtStep, ops.OfRow, ops.PutRow, ops.Group):
         yield "should not have outlived the pass that made it"
     if node.is_(ops.Supplied) and node not in given:
         yield "is supplied by nothing"

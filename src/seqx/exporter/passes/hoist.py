@@ -25,7 +25,9 @@ def hoist(graph: Graph, stay_whole: Collection[ops.Body]) -> Graph:
 
     def rule(node: Node) -> Node | None:
         scan = node.as_(ops.Scan)
-        return ops.Group()(*_Hoister(scan, node.args, scan.body in stay_whole).results()) if scan else None
+        if not scan or any(inner.is_(ops.Count) for inner in walk(scan.inner)):  # each step has sizes of its own
+            return None
+        return ops.Group()(*_Hoister(scan, node.args, scan.body in stay_whole).results())
 
     return graph.rewrite(rule)
 

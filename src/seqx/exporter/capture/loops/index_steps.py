@@ -5,6 +5,8 @@ A loop that is a few steps shorter than the sequence idles at its start instead,
 
 from dataclasses import dataclass
 
+import torch
+
 from seqx.errors import ExportError
 from seqx.exporter.capture.loops.record import Loop
 from seqx.exporter.capture.sizes import Sizes
@@ -67,12 +69,26 @@ class StepIndexer:
         self.loop, self.start, self.sizes = loop, start, sizes
         self.count = tidy(loop.count - start)
         shortfall = tidy(TIME - self.count)
-        self.idle = max(shortfall, 0) if is_static(shortfall) else 0
-        sizes.require(self.count >= (0 if self.idle else 1), loop.origin.line)
+        # A count that depends on values may be 0, and a scan needs a step.
+        self.idle = max(shortfall, 0) if is_static(shortfall) else int(sizes.depends_on_values(self.count))
+        self._checks: list[Node] = []
+        self.needs_steps(start + (0 if self.idle else 1))
         self.initial: dict[Node, Node] = {}
         self.nexts: dict[Node, Node] = {}
         self.buffers: dict[Node, _Buffer] = {}
         self._delayed: dict[tuple[Node, int], Node] = {}
+
+    def needs_steps(self, least: int) -> None:
+        """A limit of the file or, where the count depends on values, a check in it."""
+        if not self.sizes.depends_on_values(self.count):
+            self.sizes.require(self.loop.count >= least, self.loop.origin.line)
+        elif not at_most(least, self.loop.count):
+            self._checks.append(ops.Le.of(least, build.scalar(self.loop.count, torch.int64)))
+
+    def checked(self, result: Node) -> Node:
+        for valid in self._checks:
+            result = ops.Checked(f"{self.loop.origin.line} has too few steps to loop over")(result, valid)
+        return result
 
     def add_carry(self, carry: Node, initial: Node, value: Node) -> None:
         if (place := value.as_(ops.Put)) and value.args[0] is carry:
@@ -160,7 +176,8 @@ class StepIndexer:
     def _must_fit(self, access: Node, first: Dim, size: Dim) -> None:
         if at_most(size + 1, first + self.count):
             raise _refusal(access, "indexes past the end of the sequence in some step")
-        self.sizes.require(tidy(first + self.count) <= size, access.origin.line)
+        if not self.sizes.depends_on_values(self.count, size):  # else the model fails where the file does
+            self.sizes.require(tidy(first + self.count) <= size, access.origin.line)
 
     def _window(self, node: Node, take: ops.Take) -> Node:
         x = build.move_axis(node.args[0], take.axis, 0)

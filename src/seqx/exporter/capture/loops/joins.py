@@ -10,7 +10,7 @@ from seqx.exporter.capture.loops.row_nodes import every_row, find_rows, mark_of,
 from seqx.exporter.capture.sizes import current_sizes
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import tidy, with_size
+from seqx.exporter.ir.dims import Dim, tidy, with_size
 from seqx.exporter.ir.node import Node, walk
 from seqx.exporter.ir.ops.capturing import OfRow
 from seqx.exporter.ir.rewrite import Graph
@@ -69,7 +69,7 @@ def accumulated(last: Node, earlier: Node) -> Node | None:
     starts: list[tuple[list[Node], Node]] = [([], second[0])]
     if first.op == op and len(first.args) == 2:
         orders = (first.args, first.args[::-1])[: 1 + first.is_(ops.Add)]
-        starts += [([before], second[0].op(added)) for before, added in orders if not _is_of_a_row(before, mark)]
+        starts += [([before], second[0].op(added)) for before, added in orders if not is_of_a_row(before, mark.count)]
     for before, added in starts:
         with suppress(Refusal):
             rows = joined_rows([added, second[1], third[1]])
@@ -79,9 +79,9 @@ def accumulated(last: Node, earlier: Node) -> Node | None:
     return None
 
 
-def _is_of_a_row(value: Node, mark: OfRow) -> bool:
+def is_of_a_row(value: Node, count: Dim) -> bool:
     nodes = walk([value])
-    return row_index(mark.count) in nodes or any(key.loop.loops_in_rows for key in _loop_values(nodes))
+    return row_index(count) in nodes or any(key.loop.loops_in_rows for key in _loop_values(nodes))
 
 
 def _loop_values(nodes: Sequence[Node]) -> list[Left | Collected]:

@@ -171,26 +171,28 @@ class _Lifter:
         known = {node: at_first_step(value, self.loop) for node, value in carries.items()}
         return _Start(peeled, known, {body: at_first_step(value, self.loop) for body, value in pairs})
 
-    def _known_or_zero(self, node: Node, values: dict[Node, Node], shortest: int) -> Node:
+    def _known_or_zero(self, indexer: StepIndexer, node: Node, values: dict[Node, Node], shortest: int) -> Node:
         """If its first value is unknown, the loop must take so many steps that it does not matter."""
         if node in values and values[node].dtype is node.dtype:
             return build.broadcast(values[node], node.shape)
-        if shortest:
-            self.sizes.require(self.loop.count >= shortest, self.loop.origin.line)
+        indexer.needs_steps(shortest)
         return build.full(0, node.shape, node.dtype)
 
     def lift(self) -> dict[Node, Node]:
         loop, (peeled, carries, first_step) = self.loop, self._start()
         indexer = StepIndexer(loop, int(peeled), self.sizes)
         for carry, value in self.nexts.items():
-            indexer.add_carry(carry, self._known_or_zero(carry, carries, self.steady + 1 + loop.is_last), value)
+            indexer.add_carry(
+                carry, self._known_or_zero(indexer, carry, carries, self.steady + 1 + loop.is_last), value
+            )
         if loop.is_last:
-            self.sizes.require(loop.count >= 1 + peeled, loop.origin.line)
-        finals = {use: (x, self._known_or_zero(x, first_step, 2 * peeled)) for use, x in self.finals.items()}
+            indexer.needs_steps(1 + peeled)
+        finals = {use: (x, self._known_or_zero(indexer, x, first_step, 2 * peeled)) for use, x in self.finals.items()}
         outputs = {use: (self._output(use, self.steady), self._output(use, -1)) for use in self.collected}
         results = indexer.close(finals, outputs)
         for use, key in self.collected.items():
             if peeled and key.ordinals[0] is not None:
                 head = build.cast(at_first_step(self._output(use, 0), loop), use.dtype)
                 results[use] = build.concat([build.unsqueeze(head, 0), results[use]], 0)
-        return results | {use: at_first_step(value, loop) for use, value in self.firsts.items()}
+        results |= {use: at_first_step(value, loop) for use, value in self.firsts.items()}
+        return {use: indexer.checked(result) for use, result in results.items()}

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 from seqx.errors import ExportError
 from seqx.exporter.capture.location import Site, user_site
+from seqx.exporter.capture.sizes import Tied
+from seqx.exporter.capture.unrolling import Unrolled
 
 _Trace = TypeVar("_Trace")
 
@@ -17,6 +19,7 @@ class LoopPlan:
         self._unrolled: set[Site] = set()
         self._unrolls_all = self._stacks = False
         self._lifted: list[Site] = []  # in the latest trace, in order
+        self._refusal: ExportError | None = None  # that made it unroll them all
         self._ever_lifted = self._could_stack = False
 
     def lifts_here(self) -> bool:
@@ -36,16 +39,30 @@ class LoopPlan:
         changes, self._unrolls_all = self._ever_lifted and not self._unrolls_all, True
         return changes
 
+    def unroll_after(self, refusal: ExportError) -> bool:
+        """Whether it is worth another try with every loop unrolled. No loop ties a size."""
+        if isinstance(refusal, Tied) or not self.unroll_all():
+            return False
+        self._refusal = refusal
+        return True
+
     def best(self, trace: Callable[[], _Trace], doubts: Callable[[_Trace], Sized]) -> _Trace:
-        """Traces until it succeeds, and keeps the choices that did. A refusal is that of the plainest way."""
-        before = set(self._unrolled)
+        """Traces until it succeeds, and keeps the choices that did.
+
+        A refusal is that of the plainest way. If that is too large, it also says why the way before failed.
+        """
+        before, refusal = set(self._unrolled), self._refusal
         while True:
             try:
                 found = self._with_fewest_doubts(trace, doubts)
             except ExportError as error:
+                if isinstance(error, Unrolled) and refusal:
+                    self._unrolled = before
+                    raise Unrolled(f"{refusal}\n{error}") from None
                 if not self._lifted:
                     self._unrolled = before
                     raise
+                refusal = error
                 named = [site for site in self._lifted if f"{site} " in str(error)]
                 self._unrolled.add((named or self._lifted)[-1])
             else:

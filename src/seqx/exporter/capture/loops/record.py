@@ -12,7 +12,7 @@ import torch
 
 from seqx.exporter.capture.tensors import Cell, Traced
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import BATCH, TIME, Dim, mentions
+from seqx.exporter.ir.dims import BATCH, TIME, Dim, is_static, mentions
 from seqx.exporter.ir.node import Node, Origin
 
 LONGEST_QUEUE = 32
@@ -48,6 +48,10 @@ def role(node: Node) -> object:
     return node.op.key if isinstance(node.op, ops.Variable) else None
 
 
+def is_over_rows(count: Dim) -> bool:
+    return not is_static(count) and count.free_symbols == {BATCH}
+
+
 @dataclass(eq=False)
 class Loop:
     count: Dim
@@ -66,11 +70,11 @@ class Loop:
 
     @property
     def is_over_time(self) -> bool:
-        return mentions(self.count, TIME)
+        return mentions(self.count, TIME) and self.count.free_symbols <= {BATCH, TIME}
 
     @property
     def is_over_rows(self) -> bool:
-        return not self.is_over_time and mentions(self.count, BATCH)
+        return is_over_rows(self.count)
 
     @property
     def now(self) -> tuple["Loop", int]:

@@ -6,17 +6,19 @@ join has removed means that the model did something else with a row, and it is r
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from seqx.errors import ExportError
+from seqx.exporter.capture.loops.record import role
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import Dim
+from seqx.exporter.ir.dims import Dim, mentions
 from seqx.exporter.ir.loops import close_scan
 from seqx.exporter.ir.node import Node, dependents, walk, walk_deep
 from seqx.exporter.ir.ops.capturing import OfRow, PutRow
+from seqx.exporter.ir.ops.counts import symbols_in
 from seqx.exporter.ir.rewrite import substitute, transform
 from seqx.exporter.ir.stacking import stack
 
@@ -24,8 +26,13 @@ ROWS_RUN = 3
 ADVICE = "Compute each row from that row alone, then stack the results or write `y[b] = value`"
 
 
+@dataclass(frozen=True)
+class _RowIndex:
+    count: Dim
+
+
 def row_index(count: Dim) -> Node:
-    return build.variable((), torch.int64, ("row", count))
+    return build.variable((), torch.int64, _RowIndex(count))
 
 
 def mark_of(node: Node) -> OfRow | None:
@@ -48,14 +55,31 @@ def every_row(values: Sequence[Node], count: Dim) -> Node:
         raise Refusal(f"joins rows of the batch that depend on each other or are out of order. {ADVICE}")
     if len(set(_with_shared_bodies(own, {}))) > 1:
         raise Refusal(f"joins rows of the batch that were treated differently. {ADVICE}")
-    index, nodes = row_index(count), walk(own[-1:])
+    return for_all_rows(own[-1], count)
+
+
+def for_all_rows(value: Node, count: Dim) -> Node:
+    """At once if its ops can take another axis, and else one row after another."""
+    counts = [node for node in walk([value]) if node.is_(ops.Count)]
+    bare = transform([value], {}, lambda _, node: node.args[-1] if node.is_(ops.AfterCounts) else None)
+    (value,) = ops.AfterCounts.around([bare[value]], [bare[node] for node in counts])
+    index, nodes = row_index(count), walk([value])
     varying, given = dependents(nodes, [index]), {index: build.iota(count)}
     for node in nodes:
         if (lookup := node.as_(ops.Gather)) and node.args[1] is index and node.args[0] not in varying:
             given[node] = build.narrow(build.move_axis(node.args[0], lookup.axis, 0), 0, 0, count)
-    if stacked := stack(own[-1:], dict(given), count):
+    sizes = {op.symbol for node in nodes if (op := node.as_(ops.Count))}  # each row has its own
+    if any(mentions(size, symbol) for size in value.shape for symbol in sizes):
+        raise Refusal("joins rows of the batch that have different sizes. Write them into a tensor of zeros")
+    if not sizes and (stacked := stack([value], dict(given), count)):
         return stacked[0]
-    return close_scan({}, {}, own[-1:], given, count)[1][0]
+    inside = [node for node in nodes if any(sizes.intersection(symbols_in(part)) for part in _with_inner(node))]
+    why = "its rows have different sizes" if sizes else ""
+    return close_scan({}, {}, [value], given, count, inside, why_unfused=why)[1][0]
+
+
+def _with_inner(node: Node) -> list[Node]:
+    return [node, *walk_deep(node.op.inner)]
 
 
 def _unmarked(value: Node, mark: OfRow) -> Node:
@@ -80,7 +104,7 @@ def _with_shared_bodies(roots: Sequence[Node], bodies: dict[Hashable, ops.Body])
 
 def refuse_single_rows(roots: Sequence[Node]) -> None:
     for node in walk_deep(roots):
-        if node.is_(OfRow, PutRow):
+        if node.is_(OfRow, PutRow) or isinstance(role(node), _RowIndex):
             raise ExportError(
                 f"{node.origin} loops over the batch, and uses a value of one row in another or after the loop. "
                 f"{ADVICE}."

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from seqx.exporter.capture.loops.joins import accumulated, joined_rows
+from seqx.exporter.capture.loops.joins import accumulated, is_of_a_row, joined_rows
 from seqx.exporter.capture.loops.record import Loop
-from seqx.exporter.capture.loops.row_nodes import ADVICE, ROWS_RUN
+from seqx.exporter.capture.loops.row_nodes import ADVICE, ROWS_RUN, for_all_rows
 from seqx.exporter.capture.tensors import Cell, Recipe, Refusal, Traced
 from seqx.exporter.capture.tracer import Tracer
-from seqx.exporter.ir import build
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.ops.capturing import OfRow, PutRow
 
@@ -41,6 +41,7 @@ def seen_from(tracer: Tracer, loop: Loop | None) -> Iterator[None]:
 class RowLoop(Loop):
     around: Loop | None = None  # the loop over time in which it runs
     left: dict[int, Traced] = field(default_factory=dict)  # by id: the tensors that its rows made
+    counts: dict[Node, Node] = field(default_factory=dict)  # the sizes that a row takes from its values
     _rows: dict[tuple[object, ...], _Row] = field(default_factory=dict)  # that the running step has taken
 
     def row_of(self, tracer: Tracer, x: torch.Tensor, axis: int) -> torch.Tensor | None:
@@ -55,8 +56,7 @@ class RowLoop(Loop):
             key = (x.cell if isinstance(x, Traced) else None, whole, axis)
             if key not in self._rows:
                 node = build.gather(self._before_rows(whole, axis)[0], self.index, axis)
-                twin = tracer.real(x)
-                tensor = tracer.wrap(node, twin.select(axis, len(self.steps) % twin.shape[axis]))
+                tensor = tracer.wrap(node, tracer.real(x).select(axis, 0))  # so that each has the same sizes
                 tensor.cell.memory = x.cell.memory if isinstance(x, Traced) else tensor.cell.memory
                 self._rows[key] = _Row(x, axis, whole, tensor, node)
         row = self._rows[key].tensor
@@ -69,8 +69,23 @@ class RowLoop(Loop):
             whole, rows = whole.args[0], [whole.args[1], *rows]
         return whole, rows
 
+    def reads_row(self, value: Node) -> bool:
+        return is_of_a_row(ops.AfterCounts.around([value], list(self.counts.values()))[0], self.count)
+
+    def _with_counts(self, value: Node) -> Node:
+        """With all of them, since an inner loop may hide one until it is lifted."""
+        return ops.AfterCounts()(*self.counts.values(), value) if self.counts else value
+
+    def in_every_row(self, value: Node) -> Node:
+        """For a test that the running row makes."""
+        return for_all_rows(self._with_counts(value), self.count)
+
     def end_row(self, tracer: Tracer) -> None:
-        touched, mark = list(self.touched), OfRow(len(self.steps), self.count)
+        touched, own = list(self.touched), OfRow(len(self.steps), self.count)
+
+        def mark(value: Node) -> Node:
+            return own(self._with_counts(value))
+
         if any(tracer.read(row.whole) is not row.whole_was for row in self._rows.values()):
             raise Refusal(f"changes a tensor as a whole, in a loop that takes its rows. {ADVICE}")
         for row in self._rows.values():

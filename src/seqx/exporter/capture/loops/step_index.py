@@ -42,7 +42,8 @@ class Step:
 
     def position(self) -> int:
         """A value for it in the example."""
-        return self.sign * len(self.loop.steps) + self.tracer.sizes.hint(self.offset)
+        steps = 0 if self.loop.is_over_rows else len(self.loop.steps)
+        return self.sign * steps + self.tracer.sizes.hint(self.offset)
 
     def tensor(self) -> torch.Tensor:
         offset = self.offset

@@ -12,7 +12,7 @@ from seqx.exporter.capture.loops import appending, fixed_counts
 from seqx.exporter.capture.loops.iteration import Iteration
 from seqx.exporter.capture.loops.plan import LoopPlan
 from seqx.exporter.capture.loops.python_state import Reach
-from seqx.exporter.capture.loops.record import LONGEST_QUEUE, Loop
+from seqx.exporter.capture.loops.record import LONGEST_QUEUE, Loop, is_over_rows
 from seqx.exporter.capture.loops.row_nodes import ROWS_RUN, row_index
 from seqx.exporter.capture.loops.rows import RowLoop, seen_from
 from seqx.exporter.capture.loops.step_index import Step
@@ -20,7 +20,7 @@ from seqx.exporter.capture.loops.step_lists import Missing, StepLists, Watched
 from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.tensors import Cell, Traced
 from seqx.exporter.capture.tracer import Tracer
-from seqx.exporter.ir.dims import BATCH, TIME, Dim, bind, is_static, mentions, tidy
+from seqx.exporter.ir.dims import BATCH, TIME, Dim, bind, is_static, tidy
 
 _MOST_STEPS = LONGEST_QUEUE + 3
 
@@ -79,7 +79,11 @@ class LoopRunner:
         self._last: list[Traced | Cell] = []  # what the latest step touched
 
     def varies(self, size: Any) -> bool:
-        return any(mentions(self.tracer.sizes.formula(size), symbol) for symbol in (TIME, BATCH))
+        """With the batch and the length, or with the values in the row that is running."""
+        rows = self.tracer.rows
+        own = [node.op.symbol for node in rows.counts.values()] if isinstance(rows, RowLoop) else []  # type: ignore[attr-defined]
+        symbols = getattr(self.tracer.sizes.formula(size), "free_symbols", set())
+        return bool(symbols) and symbols <= {TIME, BATCH, *own}
 
     def captures(self, count: Any, walks_a_tensor: bool = True) -> bool:
         """Whether a loop of so many steps, if the model began one here, would be captured and not unrolled."""
@@ -88,7 +92,7 @@ class LoopRunner:
         if count < fixed_counts.SHORTEST or not (walks_a_tensor or fixed_counts.may_walk_a_tensor(count)):
             return False
         if (outer := self.tracer.loop) and is_static(outer.count) and outer.count < count:
-            self.tracer.refuse(f"starts a longer loop inside the one at {outer.origin.line} ")  # which is then unrolled
+            self.tracer.refuse(f"starts a longer loop, so the one at {outer.origin.line} must be unrolled")
         return not outer and self.plan.lifts_here()
 
     def length_of(self, items: Watched) -> Any:
@@ -142,7 +146,7 @@ class LoopRunner:
 
     def run(self, count: Dim, frame: FrameType | None = None) -> Iterator[Step]:
         """`frame` is the one that loops, if it does not take the steps itself."""
-        return (self._run_steps if mentions(count, TIME) or is_static(count) else self._run_rows)(count, frame)
+        return (self._run_rows if is_over_rows(count) else self._run_steps)(count, frame)
 
     def _run_rows(self, count: Dim, frame: FrameType | None) -> Iterator[Step]:
         tracer = self.tracer
@@ -195,8 +199,10 @@ class LoopRunner:
             loop.is_last = True
             yield Step(tracer, loop)
             self._end_step(loop, None)
-        if is_static(count) and (moved or not fixed_counts.is_worth_lifting(loop)):
-            tracer.refuse("has a loop that is better unrolled")
+        if is_static(count) and not fixed_counts.is_worth_lifting(loop):
+            tracer.refuse("has a loop that is no plain walk along a tensor, so it must be unrolled")
+        if is_static(count) and moved:
+            tracer.refuse(f"has a loop in which `{moved}` changes from step to step in Python")
         loop.finished, loop.frame, tracer.loop, tracer.ledger.past_one_step = True, None, None, False
         tracer.loops.append(loop)
         with tracer.building("cat"):

@@ -71,7 +71,11 @@ class _WhileLoops:
             start = self._sizes.formula(start)
             bound = tidy(sum(self._sizes.formula(torch.SymInt(side)) for side in (left, right)) - start)
             count = tidy((bound - start) * head.sign + head.takes_bound)
-            if not self._runner.varies(count) or not self._runner.plan.lifts_here():
+            if (
+                not self._runner.varies(count)
+                or self._sizes.depends_on_values(count)
+                or not self._runner.plan.lifts_here()
+            ):
                 return compare(left, right)
             self._sizes.require(count >= 0, self._tracer.origin("").line)
             running = self._running[frame, _span(frame)] = _Running(head, start, bound, self._runner.run(count, frame))
