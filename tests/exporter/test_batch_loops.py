@@ -77,7 +77,15 @@ def grown(m, x):
     return y
 
 
+def changed_under_its_rows(m, x):
+    y = x.clone()
+    rows = [y[b] for b in range(len(y))]
+    y.mul_(2)
+    return torch.stack(rows)
+
+
 STREAMING = {
+    "changed under its rows": changed_under_its_rows,
     "grown": grown,
     "filled row by row": filled_row_by_row,
     "filled step by step": filled_step_by_step,
@@ -199,6 +207,13 @@ def changes_under_a_row(m, x):
     return torch.stack(ys)
 
 
+def changes_its_rows_later(m, x):
+    y = x.clone()
+    for row in [y[b] for b in range(len(y))]:
+        row.clamp_(max=1000)
+    return y
+
+
 def treats_the_first_otherwise(m, x):
     ys = []
     for row in x:
@@ -208,7 +223,7 @@ def treats_the_first_otherwise(m, x):
 
 TIED = [counted_in_python, doubled_in_a_tensor, sums_the_last_three, measures_what_it_grows]
 TIED += [reads_what_it_fills, fills_a_new_tensor_for_each, changes_under_a_row]
-TIED += [treats_the_first_otherwise, lambda m, x: torch.stack([row.exp() for row in x][::-1])]
+TIED += [changes_its_rows_later, treats_the_first_otherwise, lambda m, x: torch.stack([row.exp() for row in x][::-1])]
 
 
 @pytest.mark.parametrize("function", TIED)

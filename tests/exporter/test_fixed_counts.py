@@ -132,6 +132,8 @@ UNROLLED = {
     "around time": around_a_loop_over_time,
     "inside time": lambda m, x: torch.stack([gated(x_t)[-1] for x_t in x.unbind(1)], 1),
     "math": lambda m, x: sum(x[:, :, band] * math.cos(band) for band in range(12)),
+    "a power": lambda m, x: sum(x[:, :, band] * 2**-band for band in range(12)),
+    "a name": lambda m, x: sum(x[:, :, band] * {"9": 2}.get(f"{band}"[:], 1) for band in range(12)),
     "a middle step": lambda m, x: gated(x.transpose(1, 2))[7],
     "a list of numbers": sorted_steps,
     "a comparison": lambda m, x: x if list(range(12)) == sorted(range(12)) else -x,

@@ -185,7 +185,7 @@ def loop_over_the_batch(draft):
     unusual = [
         "ys = [x[:1]]\nfor row in x:\n    ys.append(SCAN(m, row + ys[-1] / 4))\nreturn torch.cat(ys[1:])",
         "return torch.cat([SCAN(m, x[b : b + 1]) * (2 if b == 3 else 1) for b in range(len(x))])",
-        "k, ys = 0, []\nfor row in x.split(1):\n    k += 1\n    ys.append(SCAN(m, row) * (k < 5))\nreturn torch.cat(ys)",
+        "k, s = 0, []\nfor row in x.split(1):\n    k += 1\n    s.append(SCAN(m, row) * (k < 5))\nreturn torch.cat(s)",
     ]
     return draft.either(usual, unusual).replace("SCAN", scan)
 

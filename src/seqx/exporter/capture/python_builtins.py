@@ -12,6 +12,7 @@ from seqx.exporter.capture.loops.step_index import Step
 from seqx.exporter.capture.loops.step_lists import Watched
 from seqx.exporter.capture.loops.steps import LoopRunner, Steps
 from seqx.exporter.capture.tensors import Traced
+from seqx.exporter.capture.values.numbers import Number
 
 _REDUCE = functools.reduce
 
@@ -104,6 +105,8 @@ def _sum(items: Any, start: Any = 0) -> Any:
 
 
 def _of_plain_type(value: Any) -> Any:
+    if isinstance(value, Number):
+        return value.in_example()
     if isinstance(value, Steps) and value.is_fixed:
         value.runner.tracer.refuse("asks for the type of a sequence of steps")  # so that it becomes a plain one
     return 0 if isinstance(value, torch.SymInt | Step) else 0.0 if isinstance(value, torch.SymFloat) else value

@@ -119,7 +119,7 @@ class _Hoister:
         nexts = {carry: self.nexts[carry] for carry in group}
         initial = {carry: self.initial[carry] for carry in group}
         about = {"why_unfused": self._why_unfused(group), "adds_logarithms": self.body.adds_logarithms}
-        return close_scan(initial, nexts, outputs, sequences, self.count, **about)
+        return close_scan(initial, nexts, outputs, sequences, self.count, (), **about)
 
     def _why_unfused(self, group: list[Node]) -> str:
         if self.body.why_unfused or not group:

@@ -63,7 +63,7 @@ def accumulated(last: Node, earlier: Node) -> Node | None:
         return before, replace(mark, row=row)(added)
 
     third, second = term(last.args[0], 2), term(earlier.args[0], 1)
-    if not third or third[0] is not earlier or not second or second[0].op != replace(mark, row=0):
+    if not third or third[0] is not earlier or not second or not _is_first(second[0]):
         return None
     first = second[0].args[0]
     starts: list[tuple[list[Node], Node]] = [([], second[0])]
@@ -73,10 +73,15 @@ def accumulated(last: Node, earlier: Node) -> Node | None:
     for before, added in starts:
         with suppress(Refusal):
             rows = joined_rows([added, second[1], third[1]])
-            is_sum = isinstance(op, ops.Add)
-            whole = build.squeeze(ops.Sum.over(rows, [0]), 0) if is_sum else merge_steps(rows, op.axis)
+            whole = (
+                merge_steps(rows, op.axis) if isinstance(op, ops.Concat) else build.squeeze(ops.Sum.over(rows, [0]), 0)
+            )
             return op(*before, whole) if before else whole
     return None
+
+
+def _is_first(value: Node) -> bool:
+    return (mark := value.as_(OfRow)) is not None and mark.row == 0
 
 
 def is_of_a_row(value: Node, count: Dim) -> bool:

@@ -65,6 +65,7 @@ class Loop:
     is_last: bool = False
     finished: bool = False
     frame: FrameType | None = None  # that runs it
+    computes_with_index: bool = False
     picked: int = 0  # the most steps that the model took from one end of a list of them, once it had ended
     loops_in_rows: tuple["Loop", ...] = ()  # if it ran for one row of a batch: all that have, up to itself
 

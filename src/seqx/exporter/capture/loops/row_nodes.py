@@ -50,7 +50,7 @@ def find_rows(parts: Sequence[Node]) -> slice | None:
 
 def every_row(values: Sequence[Node], count: Dim) -> Node:
     """From a value of each row that was run, that of all rows, on axis 0."""
-    own = [_unmarked(value, OfRow(row, count)) for row, value in enumerate(values)]
+    own = [_unmarked(value, row, count) for row, value in enumerate(values)]
     if any(node.is_(OfRow, PutRow) for node in walk(own)):
         raise Refusal(f"joins rows of the batch that depend on each other or are out of order. {ADVICE}")
     if len(set(_with_shared_bodies(own, {}))) > 1:
@@ -82,8 +82,12 @@ def _with_inner(node: Node) -> list[Node]:
     return [node, *walk_deep(node.op.inner)]
 
 
-def _unmarked(value: Node, mark: OfRow) -> Node:
-    return transform([value], {}, lambda _, node: node.args[0] if node.op == mark else None)[value]
+def _unmarked(value: Node, row: int, count: Dim) -> Node:
+    def unmark(_: Node, node: Node) -> Node | None:
+        mark = node.as_(OfRow)
+        return node.args[0] if mark and (mark.row, mark.count) == (row, count) else None
+
+    return transform([value], {}, unmark)[value]
 
 
 def _with_shared_bodies(roots: Sequence[Node], bodies: dict[Hashable, ops.Body]) -> list[Node]:

@@ -1,8 +1,9 @@
 """Runs a loop over the batch. `row_nodes` says how a few rows come to stand for all."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -81,34 +82,45 @@ class RowLoop(Loop):
         return for_all_rows(self._with_counts(value), self.count)
 
     def end_row(self, tracer: Tracer) -> None:
-        touched, own = list(self.touched), OfRow(len(self.steps), self.count)
+        touched, number = list(self.touched), len(self.steps)
 
-        def mark(value: Node) -> Node:
-            return own(self._with_counts(value))
+        def mark(value: Node, place: int | None = None) -> Node:
+            return OfRow(number, self.count, place)(self._with_counts(value))
 
         if any(tracer.read(row.whole) is not row.whole_was for row in self._rows.values()):
             raise Refusal(f"changes a tensor as a whole, in a loop that takes its rows. {ADVICE}")
         for row in self._rows.values():
             if (value := tracer.read(row.tensor)) is not row.was:
                 self._write_back(tracer, row, mark(value))
+        for row in self._rows.values():
+            self._hand_back(row, touched)
         cells: dict[Cell, Traced | None] = {}  # each with the tensor that it was made for
         for item in {id(item): item for item in touched}.values():
             if isinstance(item, Traced):
                 self.left[id(item)] = item
             if isinstance(item, Traced) and item.recipe:
-                item.recipe = _then(item.recipe, mark)
+                item.recipe = _chain(item.recipe, mark)
             elif isinstance(item, Traced):
                 cells[item.cell] = item
             else:
                 cells.setdefault(item)
-        for cell in cells:
+        for place, cell in enumerate(cells):
             writer, step = cell.written_in or (None, 0)
-            cell.node = mark(writer.value_of(cell, step) if writer else cell.node)
+            cell.node = mark(writer.value_of(cell, step) if writer else cell.node, place)
             cell.written_in = self.around and self.around.now
         self.steps.append([cell.node for cell in cells])
         self.touched, self._rows = [], {}
         if len(self.steps) == ROWS_RUN:
             self._complete(tracer, cells)
+
+    def _hand_back(self, row: _Row, touched: list[Traced | Cell]) -> None:
+        """Views of the row become views of the whole, which may yet change."""
+        whole, cell = row.whole, row.tensor.cell
+        cell.frozen = "writes into a row after the loop over the batch has left it. Index afresh"
+        for item in touched if isinstance(whole, Traced) else ():
+            if isinstance(item, Traced) and item.cell is cell:
+                take = partial(build.gather, indices=self.index, axis=row.axis)
+                item.cell, item.recipe = whole.cell, _chain(whole.recipe, take, item.recipe)  # type: ignore[attr-defined]
 
     def _complete(self, tracer: Tracer, cells: dict[Cell, Traced | None]) -> None:
         """A sum or a concatenation that each row adds to takes in the rows that were not run."""
@@ -133,5 +145,5 @@ class RowLoop(Loop):
             tracer.write(row.whole, build.move_axis(joined_rows([*earlier, value]), 0, row.axis))
 
 
-def _then(recipe: Recipe, last: Callable[[Node], Node]) -> Recipe:
-    return lambda node: last(recipe(node))
+def _chain(*recipes: Recipe | None) -> Recipe:
+    return lambda source: reduce(lambda node, recipe: recipe(node), filter(None, recipes), source)

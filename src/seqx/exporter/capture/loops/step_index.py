@@ -46,7 +46,7 @@ class Step:
         return self.sign * steps + self.tracer.sizes.hint(self.offset)
 
     def tensor(self) -> torch.Tensor:
-        offset = self.offset
+        offset, self.loop.computes_with_index = self.offset, True
         with self.tracer.building("step index"):
             node = ops.Add.of(ops.Mul.of(self.loop.index, self.sign), offset)
             return self.tracer.ledger.step_index(self.tracer.wrap(node, torch.tensor(max(self.position(), 0))))
@@ -83,6 +83,8 @@ class Step:
             return tracer.wrap(recipe(tracer.read(x)), self._twin(x, axis), x, recipe)
 
     def __repr__(self) -> str:
+        if is_static(self.loop.count):
+            self.tracer.refuse("makes text of the index of a loop, which must then be unrolled")
         return self.tracer.sizes.text(self.position())
 
     def __add__(self, other: Any) -> Any:

@@ -82,7 +82,7 @@ class LoopRunner:
         """With the batch and the length, or with the values in the row that is running."""
         rows = self.tracer.rows
         own = [node.op.symbol for node in rows.counts.values()] if isinstance(rows, RowLoop) else []  # type: ignore[attr-defined]
-        symbols = getattr(self.tracer.sizes.formula(size), "free_symbols", set())
+        symbols: set[Any] = getattr(self.tracer.sizes.formula(size), "free_symbols", set())
         return bool(symbols) and symbols <= {TIME, BATCH, *own}
 
     def captures(self, count: Any, walks_a_tensor: bool = True) -> bool:

@@ -30,6 +30,7 @@ class OfRow(_Mark):
 
     row: int
     count: Dim
+    place: int | None = None  # among the values of that step, of which two may be equal by chance
 
     is_foldable = False
 
