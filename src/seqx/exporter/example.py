@@ -59,6 +59,11 @@ class Example:
     def varies(self, axis: str) -> bool:
         return axis not in self.fixed
 
+    @property
+    def has_fixed_size(self) -> bool:
+        """Whether an axis that was meant to vary does not."""
+        return any(axis in spec.shape for axis in self.fixed for spec in self.inputs)
+
     def fixing(self, axes: frozenset[str]) -> "Example":
         example = replace(self, fixed=self.fixed | axes, length=self.size(TIME) if TIME in axes else self.length)
         return replace(example, batch=self.size(BATCH), least_batch=self.size(BATCH)) if BATCH in axes else example

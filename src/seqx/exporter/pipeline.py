@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from seqx.exporter import describe
 from seqx.exporter.capture.capture import Captured, capture
 from seqx.exporter.capture.fixed_sizes import capture_widest
 from seqx.exporter.capture.obstacles import listing_obstacles
+from seqx.exporter.capture.remainders import as_assumed
 from seqx.exporter.emit.onnx_model import OPSETS, OnnxOptions, to_onnx
 from seqx.exporter.emit.torchscript import save_torchscript
 from seqx.exporter.example import Example, TimeAxis
@@ -110,7 +112,7 @@ def export(
         example = Example.of(model, example_inputs, time_axis, max_length)
         if not example.varies(TIME.name) and (step or last_only or max_length):
             raise InputError("No input has a time axis, so there is no step, last step or maximum length to ask for.")
-        with workspace():
+        with workspace(), ExitStack() as stack:
             announce("Capturing the model")
             with stand_ins.recording() as usage, listing_obstacles(model, example, outputs, guard, onnx_opset):
                 example, captured = capture_widest(
@@ -123,6 +125,7 @@ def export(
                     _why_length_must_vary(example, step, last_only, synthetic, max_length),
                 )
             announce("Fusing and finding the state")
+            captured = stack.enter_context(as_assumed(captured))
             graph = optimize(captured.graph, kernels=format == "onnx")
             manifest = _manifest(graph, captured, example, synthetic, last_only, max_length)
             manifest = replace(
@@ -198,6 +201,8 @@ def _why_whole_only(example: Example, captured: Captured, stateless: bool) -> st
         )
     if not example.varies(BATCH.name):
         return "its batch is fixed"
+    if captured.limits.assumed:
+        return f"its length must be {captured.limits.remainder_rule}"
     return _SHORT.format(1) if captured.one_step_differs else ""
 
 
@@ -223,7 +228,7 @@ def _manifest(
     graph: Graph, captured: Captured, example: Example, synthetic: bool, last_only: bool, max_length: int | None
 ) -> Manifest:
     limits = captured.limits
-    if max_length and not limits.min_length <= max_length <= (limits.max_length or max_length):
+    if max_length and not limits.fitted_length(1) <= max_length <= (limits.max_length or max_length):
         raise ExportError("\n".join([f"The model cannot take {max_length} steps.", *limits.notes]))
     limits = replace(limits, max_length=max_length or limits.max_length)
     inputs = describe.inputs_of(graph, example, synthetic)

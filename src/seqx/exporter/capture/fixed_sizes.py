@@ -1,7 +1,9 @@
 """Captures a model with batch and length free or, failing that, with as few of them fixed as it takes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -9,9 +11,13 @@ from seqx import calling
 from seqx.calling.preserving import Attributes, WeightGuard
 from seqx.errors import ExportError, InputError
 from seqx.exporter.capture.capture import Captured
-from seqx.exporter.capture.sizes import Tied
+from seqx.exporter.capture.conditions import Tied
+from seqx.exporter.capture.location import error_line
+from seqx.exporter.capture.remainders import capture_by_remainder
 from seqx.exporter.capture.unrolling import Unrolled
+from seqx.exporter.capture.widening import with_neighbours
 from seqx.exporter.example import Example
+from seqx.parity.report import cause_of
 from seqx.runtime.manifest import BATCH, TIME
 
 _Axes = frozenset[str]  # those that are fixed
@@ -22,16 +28,27 @@ def capture_widest(
     model: torch.nn.Module, example: Example, capture: Callable[[Example], Captured], guard: WeightGuard, keep: str
 ) -> tuple[Example, Captured]:
     """Also gives the example as it was captured. `keep` is a reason why the length must stay free, if there is one."""
+    capture = partial(capture_by_remainder, capture)
     attempts = _Attempts(example, capture)
     fixed = attempts.fewest(frozenset(filter(example.varies, [BATCH] if keep else [BATCH, TIME])))
     if fixed is None:
         raise attempts.refusal(keep)
     example, captured = attempts.successes[fixed]
-    causes = {}
+    if not captured.limits.has_remainder(example.size(TIME)):  # a short example is traced at another length
+        period = captured.limits.length_period
+        with suppress(ExportError, InputError):
+            own = replace(example, length=example.length + (example.size(TIME) - example.length) % period)
+            example, captured = own, capture(own)
+    captured, causes = with_neighbours(model, example, captured, capture), {}
     for axis in sorted(fixed):
-        why = "seqx cannot follow the model at another" if _runs(model, example, axis, guard) else "the model needs it"
         noun, name = ("batch size", "max_batch") if axis == BATCH else ("length", "max_length")
-        causes[name] = f"The {noun} is fixed at {example.size(axis)}, because {why}. {attempts.cause(fixed, axis)}"
+        if failure := _failure_elsewhere(model, example, axis, guard):
+            why = f"the model needs it. {failure}" + " For an input with no time, set the time axis to none." * (
+                axis == TIME
+            )
+        else:
+            why = f"seqx cannot follow the model at another. {attempts.cause(fixed, axis)}"
+        causes[name] = f"The {noun} is fixed at {example.size(axis)}, because {why}"
     if example.varies(BATCH) and captured.limits.min_batch == example.least_batch > 1:
         causes["min_batch"] = f"The batch size is at least {example.least_batch}. {attempts.cause(fixed, BATCH)}"
     return example, replace(captured, limits=replace(captured.limits, causes=causes | captured.limits.causes))
@@ -87,18 +104,19 @@ class _Attempts:
         return last if isinstance(first, Tied) else ExportError(f"{first}\n{last}")
 
 
-def _runs(model: torch.nn.Module, example: Example, axis: str, guard: WeightGuard) -> bool:
-    """Whether PyTorch runs the model at some other size."""
-    size = example.size(axis)
-    for other in (size + 1, size // 2 or 2, 2 * size):
+def _failure_elsewhere(model: torch.nn.Module, example: Example, axis: str, guard: WeightGuard) -> str:
+    """How PyTorch itself fails at another size. It is empty if the model runs at one."""
+    size, failure = example.size(axis), ""
+    for other in (size // 2 or 2, size + 1, 2 * size):
         resized = replace(example, batch=other) if axis == BATCH else replace(example, length=other)
         attributes = Attributes(model)
         try:
             with calling.evaluating(model), guard:
                 calling.call(model, resized.arguments([value for _, value in resized.tensors(resized.batch)]))
-        except Exception:  # the user's own code
-            continue
+        except Exception as error:  # the user's own code
+            failure = f"At {other}, {error_line(error)} fails with {cause_of(error).rstrip('.')}."
+        else:
+            return ""
         finally:
             attributes.restore()
-        return True
-    return False
+    return failure

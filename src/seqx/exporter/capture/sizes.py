@@ -1,76 +1,33 @@
 """Symbolic batch and length, the conditions that the model puts on them, and the limits that follow."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import FloorDiv
 
 from seqx.calling.namespaces import is_model_code
 from seqx.errors import ExportError
+from seqx.exporter.capture.conditions import NUMPY_FORMS, Limits, Tied, is_single, limits_of, sizes_where
 from seqx.exporter.capture.location import user_line
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir.dims import BATCH, TIME, Dim, bind, is_static, tidy
-from seqx.runtime.size_limits import SizeLimits
+from seqx.exporter.ir.periods import assumed_remainder
 
+_FUNCTIONS = NUMPY_FORMS
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PASSES_ON = ("torch", f"{__package__}.values.hooks")  # the methods of SymInt and its kin, and their wrappers
-_HUGE = 2**31
-_FUNCTIONS = {
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
-    **dict.fromkeys(("Mod", "PythonMod"), np.mod),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), np.true_divide),
-    "Max": lambda *values: reduce(np.maximum, values),
-    "Min": lambda *values: reduce(np.minimum, values),
-    "ToFloat": np.float64,
-}
-
-
-class Tied(ExportError):
-    """The trace does not hold for other sizes of this axis."""
-
-    def __init__(self, message: str, axis: str) -> None:
-        super().__init__(message)
-        self.axis = axis
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits(SizeLimits):
-    causes: dict[str, str] = field(default_factory=dict)  # by the name of each limit that is set
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return tuple(self.causes.values())
-
-    def taking(self, other: "Limits", name: str) -> "Limits":
-        """With one limit, and its cause, from the other."""
-        causes = {
-            key: note
-            for source in (self, other)
-            for key, note in source.causes.items()
-            if (key == name) == (source is other)
-        }
-        return replace(self, causes=causes, **{name: getattr(other, name)})
-
-    def __and__(self, other: "Limits") -> "Limits":
-        result = self
-        for name in ("min_length", "min_batch"):
-            if getattr(other, name) > getattr(self, name):
-                result = result.taking(other, name)
-        for name in ("max_length", "max_batch"):
-            if (getattr(other, name) or _HUGE) < (getattr(self, name) or _HUGE):
-                result = result.taking(other, name)
-        return result
 
 
 class _Guards(list[Any]):
@@ -90,9 +47,13 @@ class _Guards(list[Any]):
 
 
 class Sizes:
-    """`digits` is the text that the model gets for any size. By default that is the example's."""
+    """`digits` is the text that the model gets for any size. By default that is the example's.
 
-    def __init__(self, batch: int, time: int, digits: str = "") -> None:
+    With `pretend`, the model's own tests of the length are answered for that one, while the tensors stay small.
+    """
+
+    def __init__(self, batch: int, time: int, digits: str = "", pretend: int | None = None) -> None:
+        self._decided_at = {BATCH: batch, TIME: pretend or time}
         self.hints, self._digits = {BATCH: batch, TIME: time}, digits
         self.differ_at_one: set[sympy.Symbol] = set()  # the sizes that the model treats differently when they are 1
         self.cuts: set[Any] = set()  # the conditions that come from slices
@@ -106,10 +67,11 @@ class Sizes:
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
         self._symints: dict[Dim, torch.SymInt] = {}
         self._conditions: dict[Any, str] = {}
+        self._needs: set[Any] = set()  # the conditions that are more than a branch of the model's
         self._guards = self.env.guards = _Guards()
 
     def formula(self, value: Any) -> Any:
-        return tidy(value.node._expr.xreplace(self._ours)) if isinstance(value, SYMBOLIC) else value
+        return tidy(_in_whole_numbers(value.node._expr.xreplace(self._ours))) if isinstance(value, SYMBOLIC) else value
 
     def hint(self, size: Dim) -> int:
         return bind(size, self.hints | self.counts)
@@ -142,9 +104,10 @@ class Sizes:
         self.require(condition if answer else ~condition, user_line())
         return answer
 
-    def require(self, condition: Any, line: str) -> None:
+    def require(self, condition: Any, line: str, is_branch: bool = False) -> None:
         if condition is not True and condition is not sympy.true:
             self._conditions.setdefault(sympy.sympify(condition), line)
+            self._needs |= set() if is_branch else {sympy.sympify(condition)}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -152,13 +115,20 @@ class Sizes:
         decide, spell = SymNode.bool_, SymNode._graph_repr
 
         def deciding(node: Any) -> bool:
-            answer = decide(node)
-            if node.shape_env is self.env and _model_is_asking():
-                condition = node._expr.xreplace(self._ours)
-                for symbol in condition.free_symbols & self.hints.keys():
-                    others = [self.hints | {symbol: 1}, dict.fromkeys(self.hints, 1)]
-                    if any(condition.subs(sizes) != answer for sizes in others):
-                        self.differ_at_one.add(symbol)
+            if node.shape_env is not self.env or not _model_is_asking():
+                return decide(node)
+            condition = node._expr.xreplace(self._ours)
+            if self._decided_at != self.hints and condition.has(TIME):
+                answer = bool(condition.subs(self._decided_at))
+                self.require(condition if answer else ~condition, user_line(), is_branch=True)
+            else:
+                self.read_guards()
+                answer = decide(node)
+                self.read_guards(are_branches=True)
+            for symbol in condition.free_symbols & self.hints.keys():
+                others = [self._decided_at | {symbol: 1}, dict.fromkeys(self.hints, 1)]
+                if any(condition.subs(sizes) != answer for sizes in others):
+                    self.differ_at_one.add(symbol)
             return answer
 
         def spelling(node: SymNode) -> str:
@@ -174,56 +144,58 @@ class Sizes:
         self.written_at = self.written_at or user_line()
         return _SizeText(self._digits or value)
 
-    def read_guards(self) -> None:
+    def read_guards(self, are_branches: bool = False) -> None:
         """Take over the conditions that torch has noted, from each `if` and `int()` on a size."""
         for condition, line in self._guards.taken():
-            self.require(condition.xreplace(self._ours), line)
+            self.require(condition.xreplace(self._ours), line, are_branches)
 
     def limits(self) -> Limits:
         self.read_guards()
-        ranges, causes = {BATCH: (1, _HUGE), TIME: (1, _HUGE)}, {}
-        for condition, line in self._conditions.items():
-            symbol = BATCH if condition.free_symbols == {BATCH} else TIME
-            noun = "batch size" if symbol == BATCH else "length"
-            (old_low, old_high), (low, high) = ranges[symbol], self._interval(condition, symbol)
-            for bound, tighter, size in (("least", low > old_low, low), ("most", high < old_high, high)):
-                if tighter:
-                    name = f"{'min' if bound == 'least' else 'max'}_{'batch' if symbol == BATCH else 'length'}"
-                    causes[name] = f"The {noun} is at {bound} {size}, because {line} relies on {condition}."
-            low, high = ranges[symbol] = max(low, old_low), min(high, old_high)
-            if low >= high:
-                raise Tied(
-                    f"{line} relies on {condition}, which holds for one {noun} alone.\n"
-                    "To let it vary, use `x.shape[i]` as it is, with no `int()`, `float()`, `math` call or "
-                    "`[item] * length`, and loop with `for t in range(length)`, not `while`.",
-                    symbol.name,
-                )
-        longest, widest = (None if ranges[symbol][1] == _HUGE else ranges[symbol][1] for symbol in (TIME, BATCH))
-        return Limits(
-            min_length=ranges[TIME][0], max_length=longest, min_batch=ranges[BATCH][0], max_batch=widest, causes=causes
+        start, (remainder, period) = Limits(), assumed_remainder()
+        if period > 1:
+            start = Limits(length_period=period, length_remainders=(remainder,), assumed=(remainder, period))
+        limits = limits_of(self._conditions, self._decided_at, start)
+        needs = {condition: line for condition, line in self._conditions.items() if condition in self._needs}
+        asked = [condition for condition in self._conditions if condition not in needs]
+        branches = frozenset(note for note in limits.notes for condition in asked if note.endswith(f" {condition}."))
+        at = self._decided_at
+        asks = any(each.has(TIME) and sizes_where(each, TIME, at[TIME], at[BATCH]).remainder_rule for each in asked)
+        return replace(limits, needs=needs, branches=branches, asks_remainder=asks)
+
+    def mismatch(self, sizes: tuple[Dim, ...], origin: object) -> None:
+        """Sizes that must be equal are so for the example. If one axis is to blame, this raises `Tied` for it."""
+        self.limits()  # a size that was fixed earlier is the likelier cause
+        condition = sympy.And(*(sympy.Eq(sizes[0], size, evaluate=False) for size in sizes[1:]))
+        if len(symbols := condition.free_symbols) != 1 or not symbols <= self.hints.keys():
+            return
+        (symbol,) = symbols
+        limits = sizes_where(condition, symbol, self.hints[symbol], self.hints[BATCH])
+        # Sizes that always agree may yet have two spellings, which a known remainder makes one.
+        divisors = [part.divisor for part in condition.atoms(FloorDiv) if part.divisor.is_Integer]
+        period = 1 if symbol == BATCH or is_single(limits, symbol) else math.lcm(limits.length_period, *divisors)
+        when = "at some lengths" if period > 1 else "for this example, as when an axis is misplaced"
+        raise Tied(
+            f"{origin} combines sizes {' and '.join(map(str, sizes))}, which agree only {when}.", symbol.name, period
         )
 
-    def _interval(self, condition: Any, symbol: sympy.Symbol) -> tuple[int, int]:
-        """The widest range around the example's size in which the condition holds."""
-        hint, others = self.hints[symbol], (2 if symbol == BATCH else max(self.hints[BATCH], 2), 2**20)
-        function = sympy.lambdify((BATCH, TIME), condition, [_FUNCTIONS, "numpy"])
 
-        def holds(sizes: np.ndarray) -> np.ndarray:
-            answers = [function(*((sizes, other) if symbol == BATCH else (other, sizes))) for other in others]
-            return np.broadcast_to(answers[0] & answers[1], sizes.shape)
+@lru_cache(maxsize=4096)
+def _in_whole_numbers(formula: Any) -> Any:
+    """With `//` in place of `%` and of rounded quotients, so that equal sizes are spelled alike."""
 
-        near_constants = [abs(int(atom)) + shift for atom in condition.atoms(sympy.Integer) for shift in range(-8, 9)]
-        sizes = np.unique(np.clip([*range(1, 2**16), *near_constants, hint, _HUGE], 1, _HUGE))
-        try:
-            failing = sizes[~holds(sizes)]
-        except (NameError, TypeError):
-            failing = sizes
-        low = int(failing[failing <= hint].max(initial=0)) + 1
-        high, beyond = hint, int(failing[failing > hint].min(initial=_HUGE + 1))
-        while beyond - high > 1 and low <= hint:
-            middle = (high + beyond) // 2
-            high, beyond = (middle, beyond) if holds(np.array([middle]))[0] else (high, middle)
-        return low, high
+    def rewritten(part: Any) -> Any:
+        kind, (first, *rest) = type(part).__name__, part.args
+        if kind in ("Mod", "PythonMod") and rest[0].is_Integer:
+            return first - rest[0] * FloorDiv(sympy.expand(first), rest[0])
+        if kind == "CleanDiv":
+            return FloorDiv(first, *rest)
+        if kind in ("CeilToInt", "FloorToInt", "TruncToInt") and type(first).__name__ == "IntTrueDiv":
+            size, divisor = first.args
+            if divisor.is_Integer and divisor > 0 and (kind != "TruncToInt" or size.is_nonnegative):
+                return FloorDiv(size + (divisor - 1 if kind == "CeilToInt" else 0), divisor)
+        return FloorDiv(sympy.expand(first), *rest) if kind == "FloorDiv" else part
+
+    return formula.replace(lambda part: part.is_Function, rewritten) if formula.atoms(sympy.Function) else formula
 
 
 def _model_is_asking() -> bool:

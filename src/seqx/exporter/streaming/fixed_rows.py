@@ -19,6 +19,7 @@ def copy_to_rows(graph: Graph, rowless: dict[Node, Node], batch: int) -> Graph:
         shape = value.shape if is_shared_out else (batch, *value.shape)
         past = build.graph_input(f"past.{state.name}", shape, value.dtype)
         done[value] = past if is_shared_out else build.select(past, 0, 0)
-        states.append(replace(state, past=past, present=build.broadcast(state.present, shape)))
+        axis = state.cache_axis and state.cache_axis - is_shared_out
+        states.append(replace(state, past=past, present=build.broadcast(state.present, shape), cache_axis=axis))
     graph = replace(graph, states=tuple(states))
     return graph.mapped(transform(graph.roots, done, lambda old, new: None))
