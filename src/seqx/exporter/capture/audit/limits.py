@@ -10,10 +10,11 @@ from seqx.errors import ExportError
 from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
 from seqx.exporter.capture.ledger import Gap
 from seqx.exporter.capture.location import Site, error_line
+from seqx.exporter.capture.loops.row_nodes import ROWS_RUN
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
 from seqx.exporter.capture.sizes import Limits, Tied
 from seqx.exporter.example import Example
-from seqx.exporter.ir.dims import BATCH, TIME
+from seqx.exporter.ir.dims import BATCH, TIME, is_static
 
 _SHORTEST_AUDIT = 8
 _LONG_AUDIT = 4096
@@ -42,6 +43,10 @@ class Audit:
         self._audit_batch(self._batch, length, has_own_path=trace.way.compiling)
         if self._limits.min_batch == 1 < self._batch:
             self._audit_batch(1, length, has_own_path=trace.way.compiling or BATCH in self._special)
+        if any(loop.computes_with_index and is_static(loop.count) for loop in trace.tracer.loops):
+            self._compare(self._batch, length, by_value=True)  # where tensors and Python differ, it is unrolled
+        if any(loop.is_over_rows for loop in trace.tracer.loops):
+            self._compare(self._limits.fitted_batch(2 * ROWS_RUN), length, by_value=True)
         if not self._comparer.runs:
             error = self._comparer.failure
             raise ExportError(f"The model fails at {error_line(error)} when it is run again to be audited: {error!r}")
