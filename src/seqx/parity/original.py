@@ -37,6 +37,7 @@ class Original:
             value = calling.follow(result, spec.route)
             if spec.last_of is not None:
                 value = value.narrow(spec.last_of, -1, 1)
+            value = value.float() if value.dtype is torch.bfloat16 else value  # as the file gives it
             outputs.append(value.detach().cpu().numpy().copy())
         return tuple(outputs)
 
