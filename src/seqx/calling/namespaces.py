@@ -63,8 +63,9 @@ def assigned(namespace: Namespace, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del namespace[name]
-        namespace.update(before)
+        namespace.update(before)  # in its old place, since a table's order may matter
+        if not before:
+            del namespace[name]
 
 
 @contextmanager
