@@ -155,7 +155,7 @@ def interpolated(dice, rank, time, timing):
     options = {"mode": mode}
     if mode in (linear, "bicubic"):
         options |= {"align_corners": dice.random() < 0.4, "antialias": rank == 2 and dice.random() < 0.4}
-    scales = [dice.choice([0.5, 2 / 3, 1.0, 1.5, 2.0, 3.0]) for _ in range(rank)]
+    scales = [dice.choice([0.5, 2 / 3, 1.0, 1.125, 1.5, 2.0, 2.125, 3.0]) for _ in range(rank)]
     counts = [dice.choice([1, 3, 7, 12, 18]) for _ in range(rank)]
     if timing != FREE:
         scales[time] = 1.0

@@ -102,3 +102,10 @@ def test_places_round_as_in_pytorch_far_into_a_sequence(mode, tmp_path):
     seqx.export(model, (noise(1, 9, 1),), tmp_path / "m")
     x = noise(1, 20011, 1)
     assert_each_close(seqx.Session(tmp_path / "m").run(x.numpy()), model(x))
+
+
+def test_a_scale_that_rounds_to_a_doubling_picks_what_pytorch_does(tmp_path):
+    model = Lambda(lambda m, x: F.interpolate(x[:, None], scale_factor=(1.015625, 2.05)))
+    seqx.export(model, (noise(1, 9, 6),), tmp_path / "m")
+    for x in (noise(2, length, 6) for length in (12, 70, 200)):
+        assert_close(seqx.Session(tmp_path / "m").run(x.numpy()), model(x))

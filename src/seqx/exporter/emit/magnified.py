@@ -35,4 +35,4 @@ def cancelled(nodes: Iterable[Node]) -> set[Node]:
 def _is_layer(node: Node) -> bool:
     while node.is_(ops.Alias, ops.Cast):
         node = node.args[0]
-    return node.is_(ops.Matmul, ops.Conv) and any(arg.is_constant for arg in node.args[:2])
+    return node.is_(ops.Matmul, ops.Convolution) and any(arg.is_constant for arg in node.args[:2])

@@ -18,6 +18,7 @@ from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.windows import along
 
 _NEAREST, _NEAREST_EXACT, _LINEAR, _CUBIC = "nearest", "nearest-exact", "linear", "cubic"
+_SMALL_IMAGE = 128  # its height and width together
 _TAPS = {_LINEAR: 2, _CUBIC: 4}
 
 
@@ -66,9 +67,17 @@ def whole_size(size: Dim) -> Dim:
     return _scaled(rest.args[0], float(scale)) if type(rest).__name__ == "ToFloat" else size
 
 
-def _nearest(x: Node, change: _Change, mode: str) -> Node:
-    index = ops.Add.of(build.cast(build.iota(change.new), torch.float32), 0.5 * (mode == _NEAREST_EXACT))
-    places = build.cast(ops.Mul.of(index, change.ratio(False, torch.float32)), torch.int64)
+def _nearest(x: Node, change: _Change, mode: str, sizes: list[Dim]) -> Node:
+    index, ratio = build.cast(build.iota(change.new), torch.float32), change.ratio(False, torch.float32)
+    if mode == _NEAREST and len(sizes) == 2 and not change.is_even:
+        # PyTorch's kernel for small images drops the scale of an axis that keeps its size, or doubles it.
+        for times in (1, 2):
+            gap = tidy(change.new - times * change.old)
+            if gap == 0 or not is_static(gap):
+                is_small = ops.Le.of(build.scalar(sum(sizes), torch.int64), _SMALL_IMAGE)
+                applies = ops.LogicalAnd.of(is_small, ops.Eq.of(build.scalar(gap, torch.int64), 0))
+                ratio = ops.Where.of(applies, 1 / times, ratio)
+    places = build.cast(ops.Mul.of(ops.Add.of(index, 0.5 * (mode == _NEAREST_EXACT)), ratio), torch.int64)
     return build.gather(x, ops.Minimum.of(places, change.old - 1), change.axis)
 
 
@@ -132,17 +141,18 @@ def _interpolated(mode: str, antialias: bool, x: Node, sizes: Any, *options: Any
     """After the sizes come `align_corners` where the mode has it, and the scales, listed or one by one."""
     corners, *scales = options if mode in _TAPS else (False, *options)
     scales = [*(scales[0] if scales and isinstance(scales[0], list) else scales), *[None] * x.rank]
-    changes = []
+    changes, result = [], []
     for axis, (old, scale) in enumerate(zip(x.shape[2:], scales, strict=False), 2):
         new = whole_size(sizes[axis - 2]) if sizes else _scaled(old, scale)
         needs(new >= 1)
+        result.append(new)
         change = _Change(axis, old, new, None if corners else scale)
         changes += [change] * (old != new or not change.is_even)
     is_even = all(c.is_even and is_static(c.old, c.new) if mode in _TAPS else c.repeats for c in changes)
     if changes and is_even and x.dtype is torch.float32 and mode != _CUBIC and not antialias:
         return _by_onnx(x, changes, mode, corners)
     if mode not in _TAPS:
-        return reduce(partial(_nearest, mode=mode), changes, x)
+        return reduce(partial(_nearest, mode=mode, sizes=result), changes, x)
     if not x.dtype.is_floating_point:
         raise Refusal(f"interpolates in {x.dtype}, with PyTorch's own fixed-point weights. Convert it to float32 first")
     wide = build.cast(x, torch.promote_types(x.dtype, torch.float32))

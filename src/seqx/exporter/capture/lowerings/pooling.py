@@ -1,7 +1,7 @@
 """Pooling of any rank, with fixed windows or adaptive ones."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import sympy
@@ -60,23 +60,23 @@ def _average(
 ) -> Node:
     x, windows = _widened(x), _windows(x, rank, widths, stride, padding, 1, ceil)
     area = product(window.width for window in windows)
-    counts = build.scalar(divisor or 1, x.dtype)
-    for axis, window in enumerate([] if divisor else windows, x.rank - rank):
-        counts = ops.Mul.of(counts, _counted(x, axis, window, pads_count))
+    counted = [_counted(x, axis, window, pads_count) for axis, window in enumerate(windows, x.rank - rank)]
+    counts = [count or build.scalar(w.width, x.dtype) for count, w in zip(counted, windows, strict=True)]
+    divisors = build.scalar(divisor, x.dtype) if divisor else reduce(ops.Mul.of, counts)
     if not x.dtype.is_floating_point:
         total = combined(x, windows, ops.Add)
-        return ops.FloorDivide.of(ops.Sub.of(total, ops.Fmod.of(total, counts)), counts)  # toward zero
+        return ops.FloorDivide.of(ops.Sub.of(total, ops.Fmod.of(total, divisors)), divisors)  # toward zero
     means = _pooled(ops.AveragePool, x, windows)
-    return means if counts is build.scalar(area, x.dtype) else ops.Mul.of(means, ops.Div.of(area, counts))
+    return ops.Mul.of(means, ops.Div.of(area, divisors)) if divisor or any(counted) else means
 
 
-def _counted(x: Node, axis: int, window: Window, pads_count: bool) -> Node:
-    """How many of its places each window divides by. Those that `ceil_mode` adds never count."""
+def _counted(x: Node, axis: int, window: Window, pads_count: bool) -> Node | None:
+    """How many of its places each window divides by, unless it is all. Those that `ceil_mode` adds never count."""
     size = x.shape[axis]
     if pads_count:
         size, window = size + 2 * window.before, window._replace(before=0, after=tidy(window.after - window.before))
     if window.before == window.after == 0:
-        return build.scalar(window.width, x.dtype)
+        return None
     rows = 1 if is_static(size) or axis == 0 else x.shape[0]  # in a stream, each row has come its own way
     counts = ops.Sum.over(framed(build.full(1, (rows, size), x.dtype), 1, window, 2), [2])
     return build.view(counts, [1 if other == axis else 0 if other == 0 else None for other in range(x.rank)])
