@@ -49,7 +49,11 @@ POINTWISE = [
     *each("x.round(decimals=@)", "1 -1"),
     *each("torch.full_like(x, @).double()", "0.1 16_777_217 1e39 nan"),
     *each("x.sort(stable=True, dim=@", "2)[0] 2)[1] 1,descending=True)[1]"),
-    *each("x.@", "signbit() atan2(y) argsort(stable=True) topk(2)[0] topk(3,1,False)[0] take((y>0).long())"),
+    *each("x.@", "signbit() erfc() atan2(y) fmax(y) fmin(y) take((y>0).long()) tensor_split(torch.tensor([2]),2)[1]"),
+    *each("x.@", "argsort(stable=True) topk(2)[0] topk(3,1,False)[0] flatten()[0].topk(1)[0] kthvalue(2)[0]"),
+    *each("x.@", "median() median(2)[0] median(1)[1] nanmedian(2,True)[0] nanmedian(2)[1]"),
+    *each("torch.@", "rrelu(x) isin(x,y[0,0]) isin(x,1,invert=True) isin(3,x) searchsorted(torch.arange(3),x)"),
+    *each("torch.nn.utils.rnn.pad_sequence([x[0, 0], y[0, 0, :4]], @)", "True padding_side='left'"),
     *each("x.scatter(2, torch.tensor([[[4, 0]]]), @)", "y 1"),
     *each("x.index_@", "fill(2,torch.tensor([-1,2]),1) copy(2,torch.tensor([3,0]),y[...,:2])"),
     *listed("""
@@ -110,6 +114,8 @@ MIXING = [
     *listed("""
     x.scatter_add(1, (y > 0).long(), y); x.index_add(2, torch.tensor([1, 1]), y[..., :2], alpha=2)
     x.index_reduce(2, torch.tensor([1, 1]), y[..., :2], 'amin'); x.index_put([torch.tensor([0, 0])], y[0], True)
+    F.bilinear(x.clamp(-9, 9), y.clamp(-9, 9), w(2, 6, 6), w(2)); x[0, 0, 0].max(0)[1]
+    torch.cdist(x, y[:, :3], 1); torch.searchsorted(x.nan_to_num().sort()[0], y, side="right")
     x.max(); x.amin((1, 2)); x.flatten(1).argmax(1); x[:, :9].prod(1); (x[:, :5] * 2 + 1).prod(1); x.any(())
     (x > 0).sum(2); x.var(2, correction=7); x.std(2, False); torch.var_mean(x, 2)[0]; x.norm(dim=2)
     aten.norm(x, 2, [2]); torch.linalg.vector_norm(x, dim=2, dtype=torch.float64); x.softmax(2, torch.float64)

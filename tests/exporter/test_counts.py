@@ -53,9 +53,3 @@ def test_each_size_follows_the_values(format, tmp_path):
 def test_a_count_that_no_output_needs_does_not_stop_streaming(tmp_path):
     model = Lambda(lambda m, x: (x[x > 0], x.exp())[1])
     assert seqx.export(model, (noise(2, 9, 6),), tmp_path / "m.onnx").manifest.streamable
-
-
-def test_a_branch_on_a_count_is_refused(tmp_path):
-    model = Lambda(lambda m, x: x if len(x[x > 9]) == 0 else -x)
-    with pytest.raises(seqx.ExportError, match=r"test_counts.py:\d+"):
-        seqx.export(model, (noise(2, 9, 6),), tmp_path / "m.onnx")

@@ -28,7 +28,7 @@ from seqx.runtime.manifest import Manifest, Output
 GROUPS = {"pointwise": (POINTWISE, every_pair), "mixing": (MIXING, sprinkled)}
 BOUNDS = {torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 REFUSED = dict.fromkeys(DTYPES, ("F.conv",)) | {torch.float32: (), torch.float16: ()}
-NETWORKS = {"gru", "lstm", "rnn_tanh", "rnn_relu"}  # in test_spreading.py
+ELSEWHERE = {"gru", "lstm", "rnn_tanh", "rnn_relu", "bfloat16"}  # in test_spreading.py and test_plain_python.py
 
 
 class Calls(torch.nn.Module):
@@ -118,11 +118,11 @@ def test_a_type_that_onnx_runtime_lacks_is_refused(tmp_path):
     def function(m, x):
         return torch.conv1d(x.mT.long(), m.ones.long())
 
-    with pytest.raises(seqx.ExportError, match=r"test_extreme_values.py:\d+ computes .* Use float32"):
+    with pytest.raises(seqx.ExportError, match=r"test_extreme_values.py:\d+ computes .* Call `.float"):
         seqx.export(Lambda(function, ones=torch.ones(2, 6, 1)), (noise(1, 9, 6),), tmp_path / "m.onnx")
 
 
 def test_every_call_runs_and_every_translation_has_one(folder):
     runs = [results(group, dtype, folder) for group in GROUPS for dtype in DTYPES]
     assert {call for run in runs for call in run[1]} == {*POINTWISE, *MIXING}
-    assert {*LOWERINGS, *DECOMPOSITIONS} - set().union(*(run[3] for run in runs)) == NETWORKS
+    assert {*LOWERINGS, *DECOMPOSITIONS} - set().union(*(run[3] for run in runs)) == ELSEWHERE

@@ -37,11 +37,11 @@ def test_a_pointwise_call_streams_and_leaves_a_loop(tmp_path):
 
 def test_a_call_with_a_dim_streams_unless_that_is_time(tmp_path):
     def exported(dim):
-        model = Lambda(lambda m, x: x.median(dim, keepdim=True).values + x)
+        model = Lambda(lambda m, x: x.mode(dim, keepdim=True).values + x)
         return seqx.export(model, EXAMPLE, tmp_path / "m.pt", format="torchscript").manifest
 
     assert exported(2).streamable
-    assert "`median` at test_opaque.py" in exported(1).no_stream_reason
+    assert "`mode` at test_opaque.py" in exported(1).no_stream_reason
 
 
 def test_the_opset_rises_only_for_a_translation_that_needs_it(tmp_path):

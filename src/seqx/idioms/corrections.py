@@ -63,11 +63,17 @@ def _stable_topk(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, s
     return tuple(part.narrow(dim, 0, k).contiguous() if x.dim() else part for part in _stable_sort(x, dim, largest))
 
 
+def _stable_kthvalue(x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    parts = (part.narrow(dim, k - 1, 1).contiguous() if x.dim() else part for part in _stable_sort(x, dim))
+    return tuple(part if keepdim else part.squeeze(dim) for part in parts)
+
+
 # PyTorch does not say in which order these take equal values. A file keeps the order that they had.
 SETTLED: dict[str, Callable[..., Any]] = {
     "sort": _stable_sort,
     "argsort": lambda *args, **options: _stable_sort(*args, **options)[1],
     "topk": _stable_topk,
+    "kthvalue": _stable_kthvalue,
 }
 
 

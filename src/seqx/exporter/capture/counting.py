@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from seqx.exporter.capture.location import user_line
 from seqx.exporter.capture.sizes import SYMBOLIC, Sizes
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.capture.tracer import Tracer
@@ -17,15 +18,18 @@ class Counting(Tracer):
         self._counts: dict[Node, Node] = {}  # by the number that each one names
 
     def counted(self, number: torch.Tensor) -> Any:
-        """The one value of a tensor of integers, which must not be negative, as a size."""
+        """The one value of a tensor of integers, as a size. The file fails where it is negative."""
         with self.building("count"):
             if self.is_constant(number):
                 return int(self.real(number))
             if self.running:
                 raise Refusal("has a size that depends on values inside a loop. Use torch.where, or multiply by a mask")
             node = build.cast(build.reshape(self.read(number), ()), torch.int64)
+            if (hint := int(self.real(number))) < 0:
+                raise Refusal("takes a negative value from a tensor as a size or a place")
             if node not in self._counts:
-                self._counts[node] = ops.Count(self.sizes.new_count(int(self.real(number))))(node)
+                checked = ops.Checked(f"{user_line()} takes a negative value as a size")(node, ops.Le.of(0, node))
+                self._counts[node] = ops.Count(self.sizes.new_count(hint))(checked)
             return self.sizes.symint(self._counts[node].op.symbol)  # type: ignore[attr-defined]
 
     def nonzero(self, x: torch.Tensor) -> Any:

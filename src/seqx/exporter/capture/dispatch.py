@@ -15,7 +15,7 @@ from seqx.exporter.capture.ledger import VALUE_READERS
 from seqx.exporter.capture.loops.joins import join_steps
 from seqx.exporter.capture.lowerings import LOWERINGS, PROMOTING
 from seqx.exporter.capture.opaque.calls import opaque_call
-from seqx.exporter.capture.tensors import Recipe, Refusal
+from seqx.exporter.capture.tensors import Recipe, Refusal, Traced
 from seqx.exporter.capture.tracer import READS_A_VALUE
 from seqx.exporter.ir import build
 from seqx.exporter.ir.node import Node
@@ -49,12 +49,14 @@ class Dispatcher(Counting):
         forms: list[Callable[..., Any]] = []
         if is_known and name in DECOMPOSITIONS and not has_out:
             forms.append(partial(self._decomposed, DECOMPOSITIONS[name]))
-        if func._schema.is_mutable:
+        if func._schema.is_mutable and not _is_random(func):
             forms.append(lambda *args, **kwargs: self._mutate(func, name, args, kwargs))
-        elif is_known and name in LOWERINGS:
+        elif is_known and name in LOWERINGS and not has_out:
             forms.append(lambda *args, **kwargs: self._lower(func, name, args, kwargs))
         elif func is torch.ops.aten.nonzero.default:
             forms.append(self.nonzero)
+        if is_known and _is_along_no_axis(func, args):
+            forms.append(partial(self._decomposed, partial(self._as_vectors, func)))
         forms.append(partial(self._decomposed, func.decompose))
         if is_known and func in decomposition_table and not _is_random(func):
             forms.append(partial(self._decomposed, decomposition_table[func]))
@@ -72,6 +74,12 @@ class Dispatcher(Counting):
         finally:
             self.decomposing -= 1
 
+    def _as_vectors(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.building(func.overloadpacket.__name__):
+            twins = func(*tree_map(self.real, args), **tree_map(self.real, kwargs))
+        results = func(*tree_map_only(torch.Tensor, lambda x: x if x.dim() else x[None], args), **kwargs)
+        return tree_map(lambda result, twin: result if twin.dim() else result.reshape(()), results, twins)
+
     def _unknown(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Any operation on weights alone is simply run."""
         name = func.overloadpacket.__name__
@@ -79,7 +87,7 @@ class Dispatcher(Counting):
             if _is_random(func):
                 raise Refusal(f"draws random numbers ({name}) even in evaluation mode. Pass them in as an input")
             is_known = self.is_constant((args, kwargs)) or (self.guesses and name in VALUE_READERS)
-            if is_known and not func._schema.is_mutable:
+            if is_known and not func._schema.is_mutable and not func.is_view:
                 result = func(*tree_map(self.real, args), **tree_map(self.real, kwargs))
                 return tree_map_only(torch.Tensor, lambda x: self.wrap(build.constant(x.clone()), x), result)
             try:
@@ -87,6 +95,9 @@ class Dispatcher(Counting):
                     raise Refusal(READS_A_VALUE)
                 if func._schema.is_mutable or func.namespace == "prims" or not func._schema.returns:
                     raise Refusal(f"calls {func}, which seqx cannot follow. Use a form that returns a new tensor")
+                # The whole call is likelier to have a translation than its parts. A pointwise part can stream.
+                if self.decomposing and torch.Tag.pointwise not in func.tags:
+                    raise _NoForm
                 return opaque_call(self, func, args, kwargs)
             except Refusal:
                 if self.decomposing:
@@ -107,6 +118,8 @@ class Dispatcher(Counting):
                 with self:  # PyTorch gives an `out` of another shape new memory
                     self.rebind(target, value.to(target.dtype, copy=True) if outs else value)
                 continue
+            if self.decomposing and isinstance(target, Traced) and target.cell.node.dtype.is_complex:
+                raise _NoForm
             with self.building(name):
                 self.write(target, build.cast(self.read(value), target.dtype))
                 self.real(target).copy_(value.twin)
@@ -171,6 +184,13 @@ _PURE_NAMES |= {f"__i{name}__": f"__{name}__" for name in ("xor", "lshift", "rsh
 
 def _is_random(func: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in func.tags
+
+
+def _is_along_no_axis(func: Any, args: Any) -> bool:
+    """PyTorch lets a `dim` name the axis that a single number lacks."""
+    if not args or not torch.is_tensor(args[0]) or args[0].dim() or func._schema.is_mutable or func.is_view:
+        return False
+    return any(parameter.name == "dim" for parameter in func._schema.arguments)
 
 
 def _is_complex(values: Any) -> bool:

@@ -4,7 +4,16 @@ PyTorch has its own for most operations. These are for the ones where it would f
 pattern that a later pass looks for. One may decline with NotImplemented.
 """
 
-from seqx.exporter.capture.decompositions import attention, counts, elementwise, layers, lookups, reductions, shapes
+from seqx.exporter.capture.decompositions import (
+    attention,
+    counts,
+    elementwise,
+    layers,
+    lookups,
+    ranks,
+    reductions,
+    shapes,
+)
 from seqx.exporter.capture.decompositions.registry import DECOMPOSITIONS
 
-__all__ = ["DECOMPOSITIONS", "attention", "counts", "elementwise", "layers", "lookups", "reductions", "shapes"]
+__all__ = ["DECOMPOSITIONS", "attention", "counts", "elementwise", "layers", "lookups", "ranks", "reductions", "shapes"]

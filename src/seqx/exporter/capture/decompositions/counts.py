@@ -76,3 +76,10 @@ decomposes("unique_dim")(lambda x, dim, *args, **options: _unique(x, dim, True, 
 decomposes("unique_consecutive")(
     lambda x, inverse=False, counts=False, dim=None: _unique(x, dim, False, inverse, counts)
 )
+
+
+@decomposes("tensor_split")
+def _tensor_split(x: Tensor, cuts: Any, dim: int = 0) -> Any:
+    if not torch.is_tensor(cuts):
+        return NotImplemented
+    return x.tensor_split([counted(cut) for cut in cuts.unbind()] if cuts.dim() else counted(cuts), dim)

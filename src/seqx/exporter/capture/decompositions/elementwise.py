@@ -35,6 +35,11 @@ decomposes("clamp_max")(lambda x, high: x.clamp(None, high))
 decomposes("isneginf")(lambda x: x == -math.inf)
 decomposes("isposinf")(lambda x: x == math.inf)
 decomposes("outer")(lambda a, b: a[:, None] * b[None, :])
+decomposes("fmax")(lambda x, y: torch.where((x < y) | x.isnan(), y, x))
+decomposes("fmin")(lambda x, y: torch.where((x > y) | x.isnan(), y, x))
+decomposes("rrelu")(
+    lambda x, low=1 / 8, high=1 / 3, training=False: NotImplemented if training else F.leaky_relu(x, (low + high) / 2)
+)
 decomposes("bitwise_not")(lambda x: x.logical_not() if x.dtype is torch.bool else -1 - x)
 
 
@@ -146,3 +151,13 @@ def _angle(y: Tensor, x: Tensor) -> Tensor:
     rise, run = y.abs(), x.to(y.dtype).abs()
     angle = torch.where(rise == run, (rise > 0).to(y.dtype), rise / run).atan()
     return torch.where(x.signbit(), math.pi - angle, angle) * (1 - 2 * y.signbit().to(y.dtype))
+
+
+@decomposes("erfc")
+@functools.partial(in_floats, least=torch.float64)
+def _erfc(x: Tensor) -> Tensor:
+    """In the tail, where 1 - erf(x) would cancel, by Laplace's continued fraction."""
+    fraction = x
+    for term in range(60, 0, -1):
+        fraction = x + term / 2 / fraction
+    return torch.where(x < 2, 1 - x.erf(), (-x * x).exp() / (fraction * math.sqrt(math.pi)))

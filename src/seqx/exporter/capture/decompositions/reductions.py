@@ -26,6 +26,8 @@ def _extreme(name: str, x: Tensor, dim: Any = None, keepdim: bool = False) -> An
         return getattr(torch, f"{name}imum")(x, dim)
     if dim is None:
         return getattr(x, f"a{name}")()
+    if not x.dim():
+        return x.clone(), x.new_zeros((), dtype=torch.int64)
     ordered = x.int() if x.dtype is torch.bool else x
     return getattr(x, f"a{name}")(dim, keepdim), getattr(ordered, f"arg{name}")(dim, keepdim)
 
@@ -104,3 +106,11 @@ def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     peak = torch.where(peak.isinf(), 0.0, peak)
     total = (x - peak).exp().sum(dim, keepdim=True).log() + peak
     return total if keepdim else total.squeeze(dim)
+
+
+decomposes("bilinear")(
+    lambda a, b, weight, bias=None: torch.einsum("...i,oij,...j->...o", a, weight, b) + (0 if bias is None else bias)
+)
+decomposes("_cdist_forward")(
+    lambda a, b, order, mode: torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], order, -1)
+)

@@ -33,7 +33,9 @@ def opaque_call(tracer: Tracer, func: Any, args: Any, kwargs: Any) -> Any:
         if twin is not None:
             node = call.result("".join(f"[{step.idx}]" for step in path), shape, twin.dtype)  # type: ignore[attr-defined]
             is_view = func.is_view and twin.untyped_storage() is tracer.real(args[0]).untyped_storage()
-            twin = tracer.wrap(node, twin, *((args[0], _recipe(node, func)) if is_view else ()))
+            twin = tracer.wrap(
+                node, twin.resolve_conj().resolve_neg(), *((args[0], _recipe(node, func)) if is_view else ())
+            )
         results.append(twin)
     return tree_unflatten(results, structure)
 
@@ -53,8 +55,9 @@ def _shapes(tracer: Tracer, func: Any, args: Any, kwargs: Any, twins: Sequence[A
         with FakeTensorMode(shape_env=tracer.sizes.env), enable_python_dispatcher():
             fakes = tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), (args, kwargs))
             results = tree_leaves(func(*fakes[0], **fakes[1]))
-        if torch.Tag.dynamic_output_shape not in func.tags:
-            return [() if fake is None else tuple(map(tracer.sizes.formula, fake.shape)) for fake in results]
+        shapes = [() if fake is None else tuple(map(tracer.sizes.formula, fake.shape)) for fake in results]
+        if is_static(*(tracer.sizes.hint(size) for shape in shapes for size in shape)):
+            return shapes
     except DynamicOutputShapeException:
         pass
     except RuntimeError:  # it has no rule for its shapes, so they are known for the example's sizes alone

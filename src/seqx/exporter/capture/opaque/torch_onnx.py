@@ -19,6 +19,10 @@ class Unusable(Exception):
     """Why a call has no translation that a file may hold."""
 
 
+class Missing(Unusable):
+    """No opset would help."""
+
+
 class _Module(torch.nn.Module):
     def __init__(self, expression: str) -> None:
         super().__init__()
@@ -36,7 +40,7 @@ def translate(op: Opaque, shapes: tuple[Shape, ...], sizes: Mapping[sympy.Symbol
     hints = tuple(tuple(bind(size, sizes) for size in shape) for shape in shapes)
     found = _translated(op.expression, shapes, hints, tuple(x.dtype for x in op.examples), opset)
     if found is None:
-        raise Unusable("torch.onnx has no translation of it for these arguments")
+        raise Missing("torch.onnx has no translation of it for these arguments")
     return found
 
 

@@ -11,7 +11,7 @@ import torch
 
 from seqx.errors import ExportError
 from seqx.exporter.capture.opaque.complex_pairs import complex_as_pairs
-from seqx.exporter.capture.opaque.torch_onnx import Unusable, translate
+from seqx.exporter.capture.opaque.torch_onnx import Missing, Unusable, translate
 from seqx.exporter.capture.opaque.trial import Trial
 from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.ir import build, ops
@@ -133,6 +133,8 @@ def _at_any_opset(node: Node, op: ops.Opaque, shapes: list[Shape], sizes: Sizes,
     for each in earlier:
         try:
             return _at_opset(node, op, shapes, sizes, each)
+        except Missing:
+            raise
         except Unusable:
             continue
     return _at_opset(node, op, shapes, sizes, last)
