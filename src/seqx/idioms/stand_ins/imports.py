@@ -29,8 +29,10 @@ _DIFFERS_BY_RELEASE = "Mamba3"
 def _origin(package: str) -> Path | None:
     """A file of the package that an ordinary import would find."""
     spec = find_spec(package)
-    if spec is None or spec.origin:
-        return spec and Path(str(spec.origin))
+    if spec is None:
+        return None
+    if spec.origin:
+        return Path(spec.origin)
     return next((file for folder in spec.submodule_search_locations or () for file in Path(folder).glob("*.py")), None)
 
 
