@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from seqx.exporter.capture.location import user_line
+from seqx.exporter.capture.loops.rows import RowLoop
 from seqx.exporter.capture.sizes import SYMBOLIC, Sizes
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.capture.tracer import Tracer
@@ -22,15 +23,16 @@ class Counting(Tracer):
         with self.building("count"):
             if self.is_constant(number):
                 return int(self.real(number))
-            if self.running:
+            if self.loop:
                 raise Refusal("has a size that depends on values inside a loop. Use torch.where, or multiply by a mask")
             node = build.cast(build.reshape(self.read(number), ()), torch.int64)
             if (hint := int(self.real(number))) < 0:
                 raise Refusal("takes a negative value from a tensor as a size or a place")
-            if node not in self._counts:
+            counts = self.rows.counts if isinstance(self.rows, RowLoop) and self.rows.reads_row(node) else self._counts
+            if node not in counts:
                 checked = ops.Checked(f"{user_line()} takes a negative value as a size")(node, ops.Le.of(0, node))
-                self._counts[node] = ops.Count(self.sizes.new_count(hint))(checked)
-            return self.sizes.symint(self._counts[node].op.symbol)  # type: ignore[attr-defined]
+                counts[node] = ops.Count(self.sizes.new_count(hint))(checked)
+            return self.sizes.symint(counts[node].op.symbol)  # type: ignore[attr-defined]
 
     def nonzero(self, x: torch.Tensor) -> Any:
         if self.is_constant(x):

@@ -72,10 +72,10 @@ lowers("flip")(lambda x, dims: reduce(lambda y, axis: ops.Flip(axis)(y), axis_li
 def _clamp(index: Dim, size: Dim) -> Dim:
     if is_static(index) and index >= 2**62:
         return size
-    if depends_on_values(index, size):
+    if index != 0 and depends_on_values(index, size):
         return tidy(Min(index, size) if holds(index >= 0) else Max(index + size, 0))
     if holds(index >= 0):
-        return index if fits(index, size) else size
+        return index if index == 0 or fits(index, size) else size
     return tidy(index + size) if fits(-index, size) else 0
 
 
