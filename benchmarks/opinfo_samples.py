@@ -59,7 +59,7 @@ def samples(name: str) -> Iterator[Sample]:
             # A factory such as `eye` gets an input that it ignores.
             inputs = tuple(tensor.detach().contiguous() for tensor in tensors) or (torch.zeros(2),)
             model, expected = Call(op.op, arguments).eval(), ()
-            with suppress(RuntimeError, ValueError, TypeError, IndexError):
+            with suppress(RuntimeError, ValueError, TypeError, IndexError, AssertionError):
                 expected = model(*inputs)
             if expected and all(tensor.layout is torch.strided for tensor in expected):
                 yield Sample(model, inputs, expected)

@@ -52,6 +52,7 @@ POINTWISE = [
     *each("x.@", "signbit() erfc() atan2(y) fmax(y) fmin(y) take((y>0).long()) tensor_split(torch.tensor([2]),2)[1]"),
     *each("x.@", "argsort(stable=True) topk(2)[0] topk(3,1,False)[0] flatten()[0].topk(1)[0] kthvalue(2)[0]"),
     *each("x.@", "median() median(2)[0] median(1)[1] nanmedian(2,True)[0] nanmedian(2)[1]"),
+    *each("x.@", "copysign(y) copysign(-1) hypot(y) erfinv() take_along_dim((y[:1]>0).long(),2)"),
     *each("torch.@", "rrelu(x) isin(x,y[0,0]) isin(x,1,invert=True) isin(3,x) searchsorted(torch.arange(3),x)"),
     *each("torch.nn.utils.rnn.pad_sequence([x[0, 0], y[0, 0, :4]], @)", "True padding_side='left'"),
     *each("x.scatter(2, torch.tensor([[[4, 0]]]), @)", "y 1"),
@@ -111,7 +112,16 @@ MIXING = [
     *each("attention(x.clamp(-2, 2), y.clamp(-2, 2), y, @)", "scale=0.0 None w(2,2)>0 w(2,2)>9 w(2,2)"),
     *each("x.scatter_reduce(2, (y > 0).long() * 3, y, @)", "'sum' 'prod' 'amax' 'amin' 'amax',include_self=False"),
     *each("x.clamp(0, 9).scatter_reduce(2, (y > 0).long(), y.clamp(0, 9), @)", "'mean' 'mean',include_self=False"),
+    *each("(x * 1.3).@", "lgamma() digamma()"),
+    *each("x.@", "lgamma() digamma()"),
+    *each("torch.linalg.solve(matrices(x) - 4 * torch.eye(3), @)", "matrices(y) w(3) matrices(y),left=False"),
+    *each("torch.linalg.solve_triangular(matrices(x), @)", "w(3,2),upper=True w(2,3),upper=False,left=False"),
+    *each("torch.linalg.@", "inv(matrices(x).flip(-1)) cholesky(matrices(x)) cholesky(matrices(x),upper=True)"),
+    *each("torch.@(matrices(x))", "inverse cholesky"),
+    *each("torch.@", "linspace(-1,2,x.shape[1]) logspace(0,1,x.shape[1]) hann_window(x.shape[1])"),
     *listed("""
+    torch.hamming_window(x.shape[1], False); torch.cholesky_solve(w(3, 2), matrices(x))
+    torch.linalg.solve_triangular(matrices(x), matrices(y), upper=False, unitriangular=True)
     x.scatter_add(1, (y > 0).long(), y); x.index_add(2, torch.tensor([1, 1]), y[..., :2], alpha=2)
     x.index_reduce(2, torch.tensor([1, 1]), y[..., :2], 'amin'); x.index_put([torch.tensor([0, 0])], y[0], True)
     F.bilinear(x.clamp(-9, 9), y.clamp(-9, 9), w(2, 6, 6), w(2)); x[0, 0, 0].max(0)[1]
@@ -164,6 +174,12 @@ def divisor(x, y):
     return torch.where((y == 0) | (y == -1), 3, y)
 
 
+def matrices(x):
+    """Of 3 by 3, finite and far from singular, but not symmetric."""
+    entries = x.nan_to_num().clamp(-1, 1) / 2
+    return torch.stack([entries[..., :3], entries[..., 3:], entries[..., 1:4]], -2) + 8 * torch.eye(3, dtype=x.dtype)
+
+
 def attention(q, k, v, *args, **options):
     """With three axes, since with four PyTorch takes a kernel that turns some NaNs into 0."""
     return F.scaled_dot_product_attention(*(part.reshape(-1, 2, 3) for part in (q, k, v)), *args, **options)
@@ -175,7 +191,9 @@ def function_of(call, dtype):
         return ((steps + 0.5) / 2 if dtype.is_floating_point else steps).reshape(shape).to(dtype)
 
     names = {"torch": torch, "F": F, "aten": torch.ops.aten, "prims": torch.ops.prims, "nan": math.nan, "inf": math.inf}
-    return eval(f"lambda x, y: {call}", names | {"w": weights, "divisor": divisor, "attention": attention})
+    return eval(
+        f"lambda x, y: {call}", names | {"w": weights, "divisor": divisor, "matrices": matrices, "attention": attention}
+    )
 
 
 def extremes(dtype):

@@ -4,16 +4,18 @@ PyTorch has its own for most operations. These are for the ones where it would f
 pattern that a later pass looks for. One may decline with NotImplemented.
 """
 
+# ruff: noqa: F401 (importing a family fills the table)
 from seqx.exporter.capture.decompositions import (
     attention,
     counts,
     elementwise,
     layers,
     lookups,
+    matrices,
+    ramps,
     ranks,
     reductions,
     shapes,
+    special,
 )
 from seqx.exporter.capture.decompositions.registry import DECOMPOSITIONS
-
-__all__ = ["DECOMPOSITIONS", "attention", "counts", "elementwise", "layers", "lookups", "ranks", "reductions", "shapes"]

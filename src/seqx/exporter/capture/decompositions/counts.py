@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from seqx.exporter.capture.decompositions.registry import decomposes
+from seqx.exporter.capture.decompositions.registry import current_tracer, decomposes
 
 aten = torch.ops.aten
 
 
 def counted(number: Tensor) -> Any:
     """A tensor's one value, as a size."""
-    return _get_current_dispatch_mode().counted(number)  # type: ignore[union-attr]
+    return current_tracer().counted(number)
 
 
 def is_mask(key: Any) -> bool:

@@ -153,11 +153,19 @@ def _angle(y: Tensor, x: Tensor) -> Tensor:
     return torch.where(x.signbit(), math.pi - angle, angle) * (1 - 2 * y.signbit().to(y.dtype))
 
 
-@decomposes("erfc")
-@functools.partial(in_floats, least=torch.float64)
-def _erfc(x: Tensor) -> Tensor:
-    """In the tail, where 1 - erf(x) would cancel, by Laplace's continued fraction."""
-    fraction = x
-    for term in range(60, 0, -1):
-        fraction = x + term / 2 / fraction
-    return torch.where(x < 2, 1 - x.erf(), (-x * x).exp() / (fraction * math.sqrt(math.pi)))
+@decomposes("copysign")
+def _copysign(x: Tensor, y: Any) -> Tensor:
+    dtype = torch.result_type(x, y)
+    dtype = dtype if dtype.is_floating_point else torch.float32
+    y = y if torch.is_tensor(y) else torch.scalar_tensor(y, dtype=dtype)
+    return x.to(dtype).abs() * (1 - 2 * y.signbit().to(dtype))
+
+
+@decomposes("hypot")
+def _hypot(x: Tensor, y: Tensor) -> Tensor:
+    """As a multiple of the longer side, so that no square overflows."""
+    dtype = torch.result_type(x, y)
+    x, y = x.double().abs(), y.double().abs()
+    longer, shorter = torch.maximum(x, y), torch.minimum(x, y)
+    length = torch.where(longer == 0, 0, longer * (1 + (shorter / longer).square()).sqrt())
+    return length.masked_fill(x.isinf() | y.isinf(), math.inf).to(dtype)

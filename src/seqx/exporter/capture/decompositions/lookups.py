@@ -63,6 +63,16 @@ decomposes("put")(
 )
 
 
+@decomposes("take_along_dim")
+def _take_along_dim(x: Tensor, ids: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return x.flatten()[ids.flatten()]
+    x, ids = x.movedim(dim, -1), ids.movedim(dim, -1)
+    others = torch.broadcast_shapes(x.shape[:-1], ids.shape[:-1])
+    ids = torch.where(ids < 0, ids + x.shape[-1], ids)
+    return x.expand(*others, -1).gather(-1, ids.expand(*others, -1)).movedim(-1, dim)
+
+
 def _times(values: Tensor, factor: Any) -> Tensor:
     return values if factor == 1 else (values * factor).to(values.dtype)
 

@@ -23,7 +23,7 @@ def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = 
         return _median(skips_nan, x.flatten(), 0)[0]
     numbers = (~x.isnan()).sum(dim, keepdim=True)
     if skips_nan:
-        rank = torch.where(numbers > 0, numbers - 1, x.shape[dim] - 1) // 2
+        rank = torch.where(numbers > 0, numbers - 1, x.shape[dim]) // 2
     else:
         rank = torch.where(numbers < x.shape[dim], numbers, (numbers - 1) // 2)
     return _at(x, dim, x.argsort(dim).gather(dim, rank), keepdim)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 
@@ -16,6 +17,11 @@ def decomposes(names: str) -> Callable[[Any], Any]:
         return function
 
     return register
+
+
+def current_tracer() -> Any:
+    """The one that is running this decomposition."""
+    return _get_current_dispatch_mode()
 
 
 def in_floats(function: Callable[..., Any], least: torch.dtype = torch.float32) -> Callable[..., Any]:
