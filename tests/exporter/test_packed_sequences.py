@@ -72,7 +72,13 @@ def test_each_row_gives_what_it_does_alone(kind, two_way, tmp_path):
 
 
 def test_the_longest_row_sets_the_length(tmp_path):
-    model, session = exported(lambda m, x, n: pad_packed_sequence(m.network(packed(x, n))[0])[0], tmp_path / "m")
+    def forward(m, x, lengths):
+        y, again = pad_packed_sequence(m.network(packed(x, lengths))[0], True)
+        z, last = m.network(packed(m.mix(y), again))
+        is_kept = torch.arange(lengths.max().item()) < lengths[:, None]
+        return (pad_packed_sequence(z, True)[0] + y + 1) * is_kept.unsqueeze(2), last
+
+    model, session = exported(forward, tmp_path / "m", nn.LSTM(4, 2, bidirectional=True))
     compare(model, session, [2, 6], steps=11)
     for lengths in ([0, 7], [8, 7]):
         with pytest.raises(seqx.SeqxError, match=r"test_packed_sequences.py:\d+ needs lengths from 1"):
@@ -108,6 +114,16 @@ def test_lengths_can_come_from_the_values(tmp_path):
     assert_close(seqx.Session(tmp_path / "m").run(ids.numpy()), model(ids))
 
 
+def test_lengths_can_pass_through_a_list_or_an_array(tmp_path):
+    def forward(m, x, lengths):
+        forms = lengths.tolist(), lengths.cpu().numpy(), lengths.data.numpy().tolist()
+        return [m.network(packed(x, form))[1] for form in forms]
+
+    model, session = exported(forward, tmp_path / "m")
+    assert session.manifest.max_length is None
+    compare(model, session, [4, 2, 6, 1])
+
+
 def test_layers_can_be_applied_to_the_packed_steps(tmp_path):
     def forward(m, x, lengths):
         rows = packed(x, lengths).to("cpu")
@@ -126,10 +142,11 @@ def test_a_list_of_sequences_can_be_packed(tmp_path):
 
 REFUSED = {
     "a mean of the steps": (lambda m, x, n: packed(x, n).data.mean(0), "combines the steps"),
-    "a softmax over them": (lambda m, x, n: packed(x, n).data.softmax(0).sum(), "combines the steps"),
+    "a sum in place": (lambda m, x, n: (packed(x, n).data.cumsum_(0), x)[1], "combines the steps"),
     "their number": (lambda m, x, n: x / packed(x, n).data.shape[0], "how a packed sequence is laid out"),
     "the batch sizes": (lambda m, x, n: x * packed(x, n).batch_sizes[0], "how a packed sequence is laid out"),
     "the indices": (lambda m, x, n: x[packed(x, n).sorted_indices], "how a packed sequence is laid out"),
+    "listed lengths": (lambda m, x, n: m.network(packed(x, n))[1] * sum(n.tolist()), "needs a tensor's value"),
     "no indices": (lambda m, x, n: m.network(PackedSequence(*packed(x, n)[:2]))[1], "rebuilt without"),
     "a packed output": (lambda m, x, n: m.network(packed(x, n)), "returns a packed sequence"),
 }

@@ -15,6 +15,7 @@ from torch.nn.utils import rnn
 from seqx.calling.namespaces import Namespace, swapped
 from seqx.exporter.capture.ledger import Ledger
 from seqx.exporter.capture.location import user_line
+from seqx.exporter.capture.packing.listed import keeping_sources, source_of
 from seqx.exporter.capture.packing.networks import run_padded
 from seqx.exporter.capture.packing.parts import Lengths, Steps, refuse_packed
 from seqx.exporter.capture.tracer import Tracer
@@ -31,31 +32,29 @@ def packs(code: Iterable[tuple[CodeType, Namespace]]) -> bool:
 def keeping_padding(
     model: nn.Module, namespaces: Sequence[Namespace], ledger: Ledger, tracer: Tracer | None
 ) -> Iterator[None]:
+    packing = _Packing(ledger, tracer)
     with ExitStack() as stack:
-        packing = _Packing(ledger, tracer, stack)
+        stack.enter_context(keeping_sources(tracer))
+        for kind in (nn.LSTM, nn.GRU, nn.RNN):
+            stack.enter_context(patch.object(kind, "forward", partialmethod(_forward, kind.forward)))
         for old, new in ((_PACK, packing.pack), (_PAD, packing.pad)):
             stack.enter_context(swapped(model, [*namespaces, vars(rnn)], old, new))
         yield
 
 
 class _Packing:
-    def __init__(self, ledger: Ledger, tracer: Tracer | None, scope: ExitStack) -> None:
-        self._tracer, self._scope, self._has_packed = tracer, scope, False
+    def __init__(self, ledger: Ledger, tracer: Tracer | None) -> None:
+        self._tracer = tracer
         self._checked = ledger.as_one("check", self._with_check)
         self._size: Callable[[Tensor], Any] = getattr(tracer, "size", Tensor.item)
 
     def pack(
         self, input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
     ) -> rnn.PackedSequence:
-        if not self._has_packed:  # so other models leave PyTorch's classes as they are
-            self._has_packed = True
-            for kind in (nn.LSTM, nn.GRU, nn.RNN):
-                self._scope.enter_context(patch.object(kind, "forward", partialmethod(_forward, kind.forward)))
         padded = input.transpose(0, 1) if batch_first else input
-        given = torch.as_tensor(lengths).to(padded.device, torch.int64).view(padded.shape[1])
-        within = given.clamp(1, padded.shape[0])
-        within = self._checked(within, within == given, "needs lengths from 1 to that of the padded tensor")
-        rows = Lengths(within, padded.shape[0], enforce_sorted)
+        given = torch.as_tensor(source_of(lengths)).to(padded.device, torch.int64).view(padded.shape[1])
+        within = self._checked(given, given, padded.shape[0], "the padded length").clamp(1, padded.shape[0])
+        rows = Lengths(given.clone(), within, padded.shape[0], enforce_sorted)
         return _packed(rows.masked(padded), rows, self._tracer)
 
     def pad(
@@ -65,20 +64,24 @@ class _Packing:
             return _PAD(sequence, batch_first, padding_value, total_length)
         padded, rows = _unpacked(sequence)
         padded, steps = rows.masked(padded, padding_value), padded.shape[0]
-        if total_length is None:
-            padded = padded.narrow(0, 0, self._size(rows.lengths.amax()))
-        elif not statically_known_true(total_length == steps):
-            places = torch.arange(total_length, device=padded.device).clamp(max=steps)
-            padded = torch.cat([padded, torch.full_like(padded[:1], padding_value)]).index_select(0, places)
-            padded = self._checked(padded, rows.lengths <= total_length, "needs lengths up to its total_length")
-        return padded.transpose(0, 1) if batch_first else padded, rows.lengths.cpu().clone()
+        # The model's own `lengths.max()` is the same node as this, and so the same size.
+        length = self._size(rows.given.amax()) if total_length is None else total_length
+        if not statically_known_true(length == steps):
+            places = torch.arange(length, device=padded.device).clamp(max=steps)
+            beyond = padded.new_full((1, *padded.shape[1:]), padding_value)
+            padded = torch.cat([padded, beyond]).index_select(0, places)
+        if total_length is not None:
+            padded = self._checked(padded, rows.given, total_length, "its total_length")
+        return padded.transpose(0, 1) if batch_first else padded, rows.given.cpu().clone()
 
-    def _with_check(self, value: Tensor, valid: Tensor, need: str) -> Tensor:
-        """The file checks, if the value is used. The audit only follows the operations."""
+    def _with_check(self, value: Tensor, lengths: Tensor, most: Any, what: str) -> Tensor:
+        """The file checks the lengths, if the value is used. The audit only follows the operations."""
         if (tracer := self._tracer) is None:
             return value.clone()
-        with tracer.building("packed sequence"):
-            node = ops.Checked(f"{user_line()} {need}")(tracer.read(value), tracer.read(valid))
+        with tracer.building("pack_padded_sequence"):
+            given = tracer.read(lengths)
+            valid = ops.LogicalAnd.of(ops.Le.of(1, given), ops.Le.of(given, tracer.symbolic(most)))
+            node = ops.Checked(f"{user_line()} needs lengths from 1 to {what}")(tracer.read(value), valid)
             return tracer.wrap(node, tracer.real(value).clone())
 
 

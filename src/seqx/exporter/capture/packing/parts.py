@@ -47,13 +47,14 @@ class PackedPart:
 class Lengths(PackedPart):
     """Stands for `batch_sizes`. The rows stay in their own order, so `order` only stands for the indices."""
 
-    def __init__(self, lengths: Tensor, steps: Any, is_sorted: bool) -> None:
-        self.lengths, self.order = lengths, None if is_sorted else PackedPart()
-        self.steps = torch.arange(steps, device=lengths.device)[:, None]
+    def __init__(self, given: Tensor, lengths: Tensor, steps: Any, is_sorted: bool) -> None:
+        self.given, self.lengths = given, lengths  # as the model has them, and once the file has checked them
+        self.order = None if is_sorted else PackedPart()
+        self.steps = torch.arange(steps, device=lengths.device).unsqueeze(1)
         self.is_kept = self.steps < lengths  # [time, batch]
 
     def masked(self, padded: Tensor, fill: Any = 0) -> Tensor:
-        return padded.masked_fill(~self.is_kept[(..., *[None] * (padded.dim() - 2))], fill)
+        return padded.masked_fill(~self.is_kept.view(*self.is_kept.shape, *[1] * (padded.dim() - 2)), fill)
 
 
 class Steps(PackedPart):
@@ -70,16 +71,18 @@ class Steps(PackedPart):
         if not isinstance(first, Steps) or any(getattr(part, "lengths", None) is not first.lengths for part in given):
             first._refuse()
         args, kwargs = tree_map_only(Steps, lambda part: part.rows, (args, kwargs or {}))
+        before = {first._node(part.rows) for part in given}  # since it may work in place
         result = func(*args, **kwargs)
-        if not torch.is_tensor(result) or not first._keeps_rows_apart(result, [part.rows for part in given]):
+        if not torch.is_tensor(result) or (first.tracer and not _reads_own_row(first._node(result), before)):
             refuse_packed("combines the steps of a packed sequence, whose number depends on the values of its lengths")
         return first if result is first.rows else Steps(result, first.lengths, first.tracer)
 
-    def _keeps_rows_apart(self, result: Tensor, given: list[Tensor]) -> bool:
+    def _node(self, tensor: Tensor) -> Any:
+        """None in a real run."""
         if self.tracer is None:
-            return True
+            return None
         with self.tracer.building("packed sequence"):
-            return _reads_own_row(self.tracer.read(result), {self.tracer.read(rows) for rows in given})
+            return self.tracer.read(tensor)
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return self.__torch_function__(getattr(Tensor, name), (), (self, *args), kwargs)
