@@ -46,7 +46,8 @@ def _at(x: Tensor, steps: Tensor) -> Tensor:
 def _last_memory(x: Tensor, y: Tensor, start: list[Tensor], weights: Any, has_bias: bool, rows: Lengths) -> Tensor:
     """An LSTM gives its cell only after the padding. But its outputs give every step's gates, all at once."""
     biases = weights[2:4] if has_bias else (None, None)
-    gates = F.linear(x, weights[0], biases[0]) + F.linear(torch.cat([start[0], y]).index_select(0, rows.steps.squeeze(1)), weights[1], biases[1])
+    earlier = torch.cat([start[0], y]).index_select(0, rows.steps.squeeze(1))
+    gates = F.linear(x, weights[0], biases[0]) + F.linear(earlier, weights[1], biases[1])
     write, keep, candidate, _ = gates.chunk(4, 2)
     added = torch.cat([start[1], rows.masked(write.sigmoid() * candidate.tanh())])
     survives = rows.masked(keep.sigmoid(), 1).flip(0).cumprod(0).flip(0)
