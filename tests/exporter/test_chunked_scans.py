@@ -10,6 +10,7 @@ import torch
 from exporting import assert_close, in_chunks, noise
 from torch import nn
 from torch.nn import functional as F
+from transformers import Mamba2Config, Mamba2Model
 
 import seqx
 from seqx import calling
@@ -90,8 +91,8 @@ def streams_rightly(model, path, **options):
     return manifest
 
 
-def notes_for(model):
-    example = Example.of(model, (noise(1, 8, 6),), 1, None)
+def notes_for(model, x=None):
+    example = Example.of(model, (noise(1, 8, 6) if x is None else x,), 1, None)
     with calling.evaluating(model):
         namespaces = namespaces_used(lambda: model(*example.values))
         return [form.note for form in stepwise_forms(model, example, namespaces)]
@@ -201,3 +202,10 @@ def test_probes_leave_nothing_in_a_cache(tmp_path):
 
     assert notes_for(Mixer(summed))
     assert {triangle(size).dtype for size in (1, 2, CHUNK)} == {torch.float32}
+
+
+def test_a_scan_that_a_library_has_wrapped_is_found():
+    sizes = {"hidden_size": 16, "num_heads": 4, "head_dim": 8, "state_size": 4, "n_groups": 2, "chunk_size": 256}
+    model = Mamba2Model(Mamba2Config(vocab_size=20, num_hidden_layers=2, use_cache=False, **sizes))
+    (note,) = notes_for(model, torch.arange(8)[None])
+    assert note.startswith("`mamba2_chunk_scan` is exported as the plain recurrence")

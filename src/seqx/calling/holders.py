@@ -55,7 +55,7 @@ def _wrapped_by(value: Any) -> list[Any]:
     if kind in (MethodType, staticmethod, classmethod):
         return [value.__func__]
     if kind is not FunctionType:
-        return [kind.forward] if issubclass(kind, torch.nn.Module) else []
+        return [kind.forward] if _is_module(value) else []
     if "__wrapped__" in vars(value):
         return [value.__wrapped__]
     passes_on = value.__code__.co_flags & inspect.CO_VARARGS  # as a decorator does
@@ -77,23 +77,28 @@ def held_functions(
         return {name for base in kind.__mro__ for name, value in vars(base).items() if source_of(value, wanted)}
 
     spaces = [*namespaces, *map(vars, model.modules())]
-    seen = {*map(id, spaces), *map(id, model.modules())}
-    for place, value in _contents([pair for space in spaces for pair in _entries(space)], seen, _DEPTH):
+    pairs = [pair for space in spaces for pair in _entries(space)]
+    for place, value in _contents(pairs, set(map(id, spaces)), _DEPTH):
         note(place, value)
-    for module in model.modules():
+    # A library may make a module of a function.
+    for module in dict.fromkeys([*model.modules(), *(value for _, value in pairs if _is_module(value))]):
         for name in sorted(methods(type(module)) - vars(module).keys()):
             note(partial(assigned, vars(module), name), getattr(module, name))
     return list(found.values())
 
 
+def _is_module(value: Any) -> bool:
+    return issubclass(type(value), torch.nn.Module)
+
+
 def _entries(table: Namespace) -> list[tuple[Place, Any]]:
-    return [(partial(assigned, table, name), value) for name, value in table.items() if name != "_modules"]
+    return [(partial(assigned, table, name), value) for name, value in table.items()]
 
 
 def _contents(pairs: list[tuple[Place, Any]], seen: set[int], depth: int) -> Iterator[tuple[Place, Any]]:
     """With what the tables and closures among them hold."""
     for place, value in pairs:
-        if callable(value) and not (isinstance(value, torch.nn.Module) and id(value) in seen):
+        if not _is_module(value):
             yield place, value
         if depth and type(value) in (dict, FunctionType) and id(value) not in seen:
             seen.add(id(value))
