@@ -146,7 +146,8 @@ def sizes_where(condition: Any, symbol: sympy.Symbol, hint: int, batch: int) -> 
         answers = [function(*((sizes, other) if symbol == BATCH else (other, sizes))) for other in others]
         return np.broadcast_to(reduce(np.logical_and, answers), sizes.shape)
 
-    near_constants = [abs(int(atom)) + shift for atom in condition.atoms(sympy.Integer) for shift in range(-8, 9)]
+    constants = [min(abs(int(atom)), HUGE) for atom in condition.atoms(sympy.Integer)]  # sys.maxsize would overflow
+    near_constants = [constant + shift for constant in constants for shift in range(-8, 9)]
     sizes = np.unique(np.clip([*range(1, _DENSE), *near_constants, hint, HUGE], 1, HUGE))
     try:
         answers = holds(sizes)
