@@ -12,7 +12,7 @@ from torch import Tensor
 from seqx.idioms.replacements.layouts import BATCH, TIME, Flat
 
 _NARROW = 2
-_HUGE, _LARGE = 1e20, 1e4
+_HUGE, _LARGE, _USUAL = 1e20, 1e4, 16
 
 Values = list[Any]  # flat arguments
 
@@ -43,6 +43,7 @@ class Prober:
                     x = x.narrow(axis, 0, min(size, _NARROW))
             if layout.is_float:
                 x = torch.where(x == 0, self._noise(x) / 10, x.double() * (1 - self._noise(x).sigmoid() / 4))
+                x = x * (_USUAL / _largest(x)).clamp(max=1)  # so that a large argument meets no other
             values[place] = x
         return self._sized(values, 1, steps)
 
@@ -62,12 +63,16 @@ class Prober:
     def _has(self, place: int, label: str) -> bool:
         return label in self._flat.layouts[place].shape
 
-    def linear_places(self, size_of_result: Callable[[Values], float]) -> list[int]:
-        """The arguments that the result grows in proportion to. Rounding in the others hides all else at 1e20."""
+    def linear_places(self, result: Callable[[Values], Tensor]) -> list[int]:
+        """The arguments that the result is linear in. In any other, rounding hides all else at 1e20."""
         row = self.usual(3)
-        usual = size_of_result(row)
-        sizes = {place: size_of_result(_with(row, place, row[place] * _HUGE)) for place in self.floats}
-        return [place for place, size in sizes.items() if usual / _LARGE < size / _HUGE < usual * _LARGE]
+        usual = result(row)
+
+        def is_linear(place: int) -> bool:
+            slope, far = (result(_with(row, place, row[place] * factor)) - usual for factor in (2, _HUGE))
+            return bool((far / _HUGE - slope).abs().max() < 1e-6 * slope.abs().max())
+
+        return list(filter(is_linear, self.floats))
 
     def extreme(self, steps: int, linear: Sequence[int], shared_too: bool) -> Iterator[list[Values]]:
         """The rows of each probe. An argument that rows share needs a probe for each of its changes."""
@@ -76,8 +81,9 @@ class Prober:
         spiked = [self._spiked(place, x) if place in linear else x for place, x in enumerate(row)]
         for place in self.floats:
             x, noise = row[place], self._noise(row[place])
-            changes = [x / _HUGE, x * _LARGE, noise, noise * 30, noise * _LARGE, *[x * _HUGE] * (place in linear)]
-            changed = [*(_with(row, place, new) for new in changes), _with(spiked, place, x * _LARGE)]
+            large = x * _LARGE / _largest(x)
+            changes = [x / _HUGE, large, noise, noise * 30, noise * _LARGE, *[x * _HUGE] * (place in linear)]
+            changed = [*(_with(row, place, new) for new in changes), _with(spiked, place, large)]
             if self._has(place, BATCH):
                 rows += changed
             elif shared_too:
@@ -103,6 +109,11 @@ class Prober:
         sequences = [place for place in self.floats if self._has(place, BATCH)]
         near_one = [_with(tiny, place, 1 - tiny[place].abs()) for place in sequences]
         return [tiny, row, *near_one, *(_with(tiny, place, 12 + tiny[place]) for place in sequences)]
+
+
+def _largest(x: Tensor) -> Tensor:
+    """A mask's infinities aside."""
+    return x.abs().nan_to_num(0, 0).max()
 
 
 def _with(values: Values, place: int, value: Any) -> Values:

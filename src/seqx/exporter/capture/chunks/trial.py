@@ -149,7 +149,7 @@ class Trial:
 
         @cache
         def linear() -> list[int]:
-            return prober.linear_places(lambda values: self._tensors(plain(values))[0].abs().max().item())
+            return prober.linear_places(lambda values: self._tensors(plain(values))[0])
 
         @cache
         def short(length: int) -> list[Probe]:
