@@ -53,11 +53,14 @@ POINTWISE = [
     *each("x.@", "argsort(stable=True) topk(2)[0] topk(3,1,False)[0] flatten()[0].topk(1)[0] kthvalue(2)[0]"),
     *each("x.@", "median() median(2)[0] median(1)[1] nanmedian(2,True)[0] nanmedian(2)[1]"),
     *each("x.@", "copysign(y) copysign(-1) hypot(y) erfinv() take_along_dim((y[:1]>0).long(),2)"),
-    *each("torch.@", "rrelu(x) isin(x,y[0,0]) isin(x,1,invert=True) isin(3,x) searchsorted(torch.arange(3),x)"),
+    *each("torch.@", "special.erfcx(x) rrelu(x) isin(x,y[0,0]) isin(x,1,invert=True)"),
+    *each("torch.@", "isin(3,x) searchsorted(torch.arange(3),x)"),
     *each("torch.nn.utils.rnn.pad_sequence([x[0, 0], y[0, 0, :4]], @)", "True padding_side='left'"),
     *each("x.scatter(2, torch.tensor([[[4, 0]]]), @)", "y 1"),
     *each("x.index_@", "fill(2,torch.tensor([-1,2]),1) copy(2,torch.tensor([3,0]),y[...,:2])"),
     *listed("""
+    x.flip(()); x[..., :1].squeeze(()); x.narrow(2, (y[0, 0, 0] > 0).long() - 3, 2)
+    x.as_strided_scatter(y[0, 0, :2], (2,), (3,), 1)
     x.diagonal(1, 1, 2); x.diagonal_scatter(y.diagonal(0, 1, 2), 0, 1, 2); x.as_strided((2, 3), (1, 2), 1)
     x.masked_select(y > 0); (x > 0).flatten().long().bincount(); (x > 0).long().unique()
     (x > 0).flatten(0, 1).long().unique(dim=0); (x > 0).long().unique_consecutive()

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import seqx
+from seqx.parity import torchscript
 
 
 def channels_first(function):
@@ -206,27 +207,30 @@ def test_position_table_limits_the_length(name, tmp_path):
         (lambda length: isinstance(length, int) and length > 400, (1, 400)),
         (lambda length: length < 4, (4, None)),
         (lambda length: length == 3_000_000, (1, 2_999_999)),
-        (lambda length: length % 64 == 0, (1, 63)),
+        (lambda length: length % 64 == 0, (1, None)),
     ],
 )
 def test_branch_on_the_length_becomes_a_limit(branch, limits, tmp_path):
     model = Lambda(lambda m, x: -x if branch(x.shape[1]) else x.exp())
     manifest = seqx.export(model, (noise(1, 9, 6),), tmp_path / "m.onnx").manifest
     assert (manifest.min_length, manifest.max_length) == limits
+    assert all(not manifest.takes_length(length) for length in range(1, 5000) if branch(length))
     assert "test_operations.py:" in manifest.notes[0]
 
 
 def test_length_that_must_vary_and_cannot_be_followed_is_refused(tmp_path):
-    model = Lambda(lambda m, x: x / math.sqrt(x.shape[1]))
+    model = Lambda(lambda m, x: x * len([0] * x.shape[1]))
     with pytest.raises(seqx.ExportError, match="one length alone"):
         seqx.export(model, (noise(1, 9, 6),), tmp_path / "m.onnx", max_length=60)
 
 
 @pytest.mark.parametrize("format", ["onnx", "torchscript"])
-def test_size_with_no_translation_is_refused(format, tmp_path):
-    model = Lambda(lambda m, x: x + math.ceil(x.shape[1] / 1000))
-    with pytest.raises(seqx.ExportError, match="cannot translate"):
-        seqx.export(model, (noise(1, 9, 6),), tmp_path / "m", format=format)
+def test_a_rounded_quotient_of_the_length_is_followed(format, tmp_path):
+    model = Lambda(lambda m, x: x + math.ceil(x.shape[1] / 100))
+    seqx.export(model, (noise(1, 9, 6),), tmp_path / "m", format=format)
+    for length in (100, 101):
+        x = noise(1, length, 6)
+        assert_close(torchscript.open_session(tmp_path / "m").run(x), model(x))
 
 
 def test_each_row_keeps_its_own_position(tmp_path):

@@ -27,7 +27,7 @@ class Interpreter:
     """A `precise` one computes in float64 in place of float32. `observe` sees each node and its arguments."""
 
     def __init__(self, sizes: Sizes, precise: bool = False, observe: Observer = lambda node, args: None) -> None:
-        self._names = SOURCE_NAMES | {str(symbol): size for symbol, size in sizes.items()}
+        self._names: dict[str, Any] = SOURCE_NAMES | {str(symbol): size for symbol, size in sizes.items()}
         self._sizes, self._precise, self._observe = dict(sizes), precise, observe
         self._functions: dict[Node, Callable[..., Any]] = {}
 

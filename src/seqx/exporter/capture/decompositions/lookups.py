@@ -55,7 +55,7 @@ decomposes("index_reduce")(
         dim, _spread(x, dim, ids), values, reduce, **options
     )
 )
-decomposes("take")(lambda x, ids: x.flatten()[ids])
+decomposes("take")(lambda x, ids: aten.index(x.flatten(), [ids]))
 decomposes("put")(
     lambda x, ids, values, accumulate=False: (
         x.flatten().index_put([ids.flatten()], values.flatten(), accumulate).reshape(x.shape)
@@ -92,7 +92,7 @@ def _written_into(view: Any) -> Any:
     return written
 
 
-for _name in ("slice", "select", "diagonal"):
+for _name in ("slice", "select", "diagonal", "as_strided"):
     decomposes(f"{_name}_scatter")(_written_into(getattr(aten, _name)))
 
 
@@ -101,7 +101,7 @@ def _masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     """Each chosen place takes the value at its rank among them, and the others a spare one."""
     x, mask = torch.broadcast_tensors(x, mask)
     ranks = mask.flatten().cumsum(0).reshape(x.shape) * mask
-    return torch.where(mask, F.pad(values.flatten(), (1, 0))[ranks], x)
+    return torch.where(mask, F.pad(values.flatten(), (1, 0)).take(ranks), x)
 
 
 @decomposes("scatter_reduce")

@@ -13,14 +13,24 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # th
 _SHIFT = 10  # from here on, Stirling's series is exact to rounding
 
 
-@decomposes("erfc")
-@_in_float64
-def _erfc(x: Tensor) -> Tensor:
-    """In the tail, where 1 - erf(x) would cancel, by Laplace's continued fraction."""
+def _scaled_tail(x: Tensor) -> Tensor:
+    """exp(x * x) * erfc(x) from 2 on, where 1 - erf(x) would cancel, by Laplace's continued fraction."""
     fraction = x
     for term in range(60, 0, -1):
         fraction = x + term / 2 / fraction
-    return torch.where(x < 2, 1 - x.erf(), (-x * x).exp() / (fraction * math.sqrt(math.pi)))
+    return 1 / (fraction * math.sqrt(math.pi))
+
+
+@decomposes("erfc")
+@_in_float64
+def _erfc(x: Tensor) -> Tensor:
+    return torch.where(x < 2, 1 - x.erf(), (-x * x).exp() * _scaled_tail(x))
+
+
+@decomposes("special_erfcx")
+@_in_float64
+def _erfcx(x: Tensor) -> Tensor:
+    return torch.where(x < 2, (1 - x.erf()) * (x * x).exp(), _scaled_tail(x))
 
 
 @decomposes("erfinv")

@@ -65,8 +65,13 @@ lowers("expand_as")(lambda x, other: _expand(x, other.shape))
 lowers("t")(lambda x: build.view(x, range(x.rank)[::-1]))
 lowers("permute")(lambda x, dims: build.view(x, axis_list(x, dims)))
 lowers("unsqueeze")(lambda x, dim: build.unsqueeze(x, dim % (x.rank + 1)))
-lowers("squeeze")(lambda x, dim=None: build.squeeze(x, *(axis for axis in axis_list(x, dim) if x.shape[axis] == 1)))
-lowers("flip")(lambda x, dims: reduce(lambda y, axis: ops.Flip(axis)(y), axis_list(x, dims), x))
+lowers("flip")(lambda x, dims: reduce(lambda y, axis: ops.Flip(axis)(y), axis_list(x, dims) if dims else [], x))
+
+
+@lowers("squeeze")
+def _squeeze(x: Node, dim: Any = None) -> Node:
+    axes = [] if isinstance(dim, list | tuple) and not dim else axis_list(x, dim)
+    return build.squeeze(x, *(axis for axis in axes if x.shape[axis] == 1))
 
 
 def _clamp(index: Dim, size: Dim) -> Dim:
@@ -93,6 +98,9 @@ def _slice(x: Node, dim: int = 0, start: Dim = None, end: Dim = None, step: int 
 
 @lowers("narrow")
 def _narrow(x: Node, dim: int, start: Dim, length: Dim) -> Node:
+    if isinstance(start, Node):
+        first = ops.Where.of(ops.Lt.of(start, 0), ops.Add.of(start, x.shape[dim]), start)
+        return build.gather(x, ops.Add.of(build.iota(length), build.cast(first, torch.int64)), dim % x.rank)
     start = start if holds(start >= 0) else start + x.shape[dim]
     holds(start >= 0)
     holds(start + length <= x.shape[dim])

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import onnxruntime
 import sympy
 import torch
 
@@ -61,6 +62,9 @@ def translate_opaque(graph: Graph, sizes: Sizes, opset: int | None) -> Translate
             sizes.require(condition, f"the translation of `{node.op}` at {node.origin.line}")
         if verdict.bound is not None:
             notes.append(f"The file fails if {_rejected(node, verdict.bound)}, where ONNX differs from PyTorch.")
+    if names := sorted({f"`{node.op}`" for node in nodes}):
+        tried = f"They were tried in ONNX Runtime {onnxruntime.__version__}, and an older one may not load them."
+        notes.append(f"The file holds torch.onnx's translations of {', '.join(names)}. {tried}")
 
     def rule(old: Node, node: Node) -> Node | None:
         if (verdict := verdicts.get(old)) is None or (op := node.as_(ops.Opaque)) is None:

@@ -61,33 +61,36 @@ class Trial:
         return None
 
     def _examples(self, sizes: Sizes) -> list[Tensor]:
-        return [_resized(x, shape, sizes) for x, shape in zip(self._op.examples, self._shapes, strict=False)]
-
-    def _varies(self, place: int) -> bool:
-        """An integer may be an index that a kernel does not check, so only a pointwise call gets others."""
-        example, is_pointwise = self._op.examples[place], len(self._op.kept) == len(self._op.shape) > 0
-        return not self._fixed[place] and (example.is_floating_point() or is_pointwise)
+        pairs = zip(self._op.examples, self._shapes, strict=False)
+        return [_ordered_like(example, _resized(example, shape, sizes)) for example, shape in pairs]
 
     def _drawn(self, sizes: Sizes, scale: float, signed: bool = True, whole: bool = False) -> list[Tensor]:
-        probe = self._examples(sizes)
+        probe, is_pointwise = self._examples(sizes), len(self._op.kept) == len(self._op.shape) > 0
         for place, x in enumerate(probe):
-            if self._varies(place):
-                draws = torch.rand(x.shape, generator=self._random, dtype=torch.float64)
+            if self._fixed[place] or not x.numel():
+                continue
+            draws = torch.rand(x.shape, generator=self._random, dtype=torch.float64)
+            if x.dtype is torch.bool:
+                draws = draws < 0.5
+            elif x.is_floating_point() or is_pointwise:
                 draws = (2 * draws - 1 if signed else draws) * min(scale, _largest(x.dtype))
-                probe[place] = (draws.round() if whole or not x.is_floating_point() else draws).to(x.dtype)
+                draws = draws.round() if whole or not x.is_floating_point() else draws
+            else:  # it may be an index that a kernel does not check, so it stays within the example's range
+                draws = _ordered_like(self._op.examples[place], x.min() + (draws * (x.max() - x.min() + 1)).long())
+            probe[place] = draws.to(x.dtype)
         return probe
 
     def _extremes(self, sizes: Sizes, scale: float) -> Iterator[list[Tensor]]:
         """Such values in all arguments, and then in each alone: at its first place, its last, and here and there."""
         if math.isfinite(scale):
             yield from (self._drawn(sizes, scale, signed) for signed in (True, False))
-        for chosen in [None, *filter(self._varies, range(len(self._fixed)))]:
+        floats = [at for at, x in enumerate(self._op.examples) if x.is_floating_point() and not self._fixed[at]]
+        for chosen in [floats, *([place] for place in floats if len(floats) > 1)]:
             for where, value in itertools.product((0, -1, 0.1, 0.5, 1.0), (scale, -scale)):
                 probe = self._drawn(sizes, 3, whole=where == 0.5)
-                for place, x in enumerate(probe):
-                    if chosen in (None, place) and self._varies(place) and x.is_floating_point() and x.numel():
-                        at = where if isinstance(where, int) else torch.rand(x.numel(), generator=self._random) < where
-                        x.view(-1)[at] = torch.tensor(value).to(x.dtype)
+                for x in (probe[place] for place in chosen if probe[place].numel()):
+                    at = where if isinstance(where, int) else torch.rand(x.numel(), generator=self._random) < where
+                    x.view(-1)[at] = torch.tensor(value).to(x.dtype)
                 yield probe
 
     def _agrees(self, probe: list[Tensor], sizes: Sizes) -> bool:
@@ -119,10 +122,15 @@ class Trial:
             return None
 
 
+def _ordered_like(example: Tensor, x: Tensor) -> Tensor:
+    """Integers that rise may be offsets, which must do so from their first."""
+    if example.is_floating_point() or example.dim() != 1 or not example.numel() or (example[1:] < example[:-1]).any():
+        return x
+    return torch.cat([example[:1].to(x.dtype), x.sort().values[1:]])
+
+
 def _largest(dtype: torch.dtype) -> float:
-    return (
-        1 if dtype is torch.bool else torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max / 2
-    )
+    return torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max / 2
 
 
 def _within(got: Tensor, wanted: Tensor, allowed: Tensor) -> bool:

@@ -131,7 +131,13 @@ class Sin(Unary):
 
 
 class Cos(Unary):
-    pass
+    def in_float64(self, x: Node) -> Node:
+        """ONNX Runtime 1.18 has only the sine. The first form cancels near a zero, and the second is 0 / 0 at 0."""
+        half = Sin.of(ops.Mul.of(x, 0.5))
+        by_half = ops.Sub.of(1, ops.Mul.of(ops.Mul.of(half, half), 2))
+        by_double = ops.Div.of(Sin.of(ops.Mul.of(x, 2)), ops.Mul.of(Sin.of(x), 2))
+        is_near_zero = ops.LogicalAnd.of(Lt.of(Abs.of(by_half), 0.5), Lt.of(Abs.of(x), 1e300))
+        return ops.Where.of(is_near_zero, by_double, by_half)
 
 
 class Tan(Unary):
