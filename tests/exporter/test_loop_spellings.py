@@ -1,5 +1,7 @@
 """Other ways to index by the step, to keep states, and to use a list of steps. x is [batch, time, 5]."""
 
+import math
+
 import pytest
 import torch
 from exporting import Lambda, export_and_compare, noise
@@ -23,6 +25,7 @@ def decayed(x, read=lambda x, t: x[:, t]):
 READS = {
     "a list": lambda x, t: x[:, [t]][:, 0],
     "a list after an ellipsis": lambda x, t: x[..., [t], :].sum(1),
+    "scaled by math": lambda x, t: x[:, t] * math.cos(t),
     "a tensor": lambda x, t: x[:, torch.tensor([t])][:, 0],
     "index_select": lambda x, t: x.index_select(1, torch.tensor(t))[:, 0],
     "a sum so far": lambda x, t: torch.sum(x[:, : t + 1], dim=1),

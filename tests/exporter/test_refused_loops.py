@@ -1,7 +1,5 @@
 """Loops that cannot be followed. Each function takes a module, and x of [batch, time, 5]."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -41,11 +39,6 @@ def loops_with_while(m, x):
 @refused("NumPy")
 def goes_through_numpy(m, x):
     return x + torch.from_numpy(np.cumsum(x.numpy(), 1))
-
-
-@refused("Python number")
-def uses_math_on_the_step(m, x):
-    return torch.stack([x[:, t] * math.cos(t) for t in range(x.shape[1])], 1)
 
 
 @refused("one length alone")

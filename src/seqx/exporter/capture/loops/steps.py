@@ -148,17 +148,23 @@ class LoopRunner:
         """`frame` is the one that loops, if it does not take the steps itself."""
         return (self._run_rows if is_over_rows(count) else self._run_steps)(count, frame)
 
-    def _run_rows(self, count: Dim, frame: FrameType | None) -> Iterator[Step]:
-        tracer = self.tracer
-        if tracer.rows:
-            tracer.refuse(
-                f"starts a loop over the batch while the one at {tracer.rows.origin.line} is unfinished. "
-                "Write an inner loop with tensor operations, and do not `break`"
+    def _begin(self, loop: Loop, unfinished: Loop | None, frame: FrameType | None) -> Iteration:
+        if unfinished:
+            self.tracer.refuse(
+                f"starts a loop over {'the batch' if loop.is_over_rows else 'time'} while the one at "
+                f"{unfinished.origin.line} is unfinished. "
+                "Write an inner loop with tensor operations such as cumsum, and do not `break`"
             )
-        with tracer.building("loop"):
-            loop = tracer.rows = RowLoop(count, tracer.origin("loop"), row_index(count), around=tracer.loop)
+        with self.tracer.building("loop"):
             iteration = Iteration(self.lists, self._reach, Counter([loop]), partial(self._mark, loop), frame)
         loop.frame = iteration.frame
+        return iteration
+
+    def _run_rows(self, count: Dim, frame: FrameType | None) -> Iterator[Step]:
+        tracer = self.tracer
+        with tracer.building("loop"):
+            loop = RowLoop(count, tracer.origin("loop"), row_index(count), around=tracer.loop)
+        iteration, tracer.rows = self._begin(loop, tracer.rows, frame), loop
         tracer.loops.append(loop)
         tracer.sizes.require(count >= 1, loop.origin.line)
         for _ in range(ROWS_RUN):
@@ -173,15 +179,9 @@ class LoopRunner:
 
     def _run_steps(self, count: Dim, frame: FrameType | None) -> Iterator[Step]:
         tracer = self.tracer
-        if tracer.loop:
-            tracer.refuse(
-                f"starts a loop over time while the one at {tracer.loop.origin.line} is unfinished. "
-                "Write an inner loop with tensor operations such as cumsum, and do not `break`"
-            )
         with tracer.building("loop"):
-            loop = tracer.loop = Loop(count, tracer.origin("loop"))
-            iteration = Iteration(self.lists, self._reach, Counter([loop]), partial(self._mark, loop), frame)
-        loop.frame = iteration.frame
+            loop = Loop(count, tracer.origin("loop"))
+        iteration, tracer.loop = self._begin(loop, tracer.loop, frame), loop
         if tracer.rows:
             loop.loops_in_rows = (*(other for other in tracer.loops if other.loops_in_rows), loop)
         moved, repeats, steps_at_one = None, False, tracer.sizes.hint(bind(count, {TIME: 1}))
