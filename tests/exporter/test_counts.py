@@ -45,6 +45,7 @@ def test_each_size_follows_the_values(format, tmp_path):
     model, path = Lambda(all_of), tmp_path / "m"
     manifest = seqx.export(model, (noise(2, 9, 6),), path, format=format).manifest
     assert not manifest.streamable and (manifest.min_length, manifest.max_length, manifest.max_batch) == (1, None, None)
+    assert manifest.no_stream_reason.startswith("`nonzero` at test_counts.py")
     run = seqx.Session(path).run if format == "onnx" else torch.jit.load(path)
     for x in (noise(3, 20, 6) * 2, noise(1, 1, 6), -noise(2, 4, 6).abs(), noise(2, 4, 6).abs() + 1):
         torch.testing.assert_close(tuple(map(torch.as_tensor, run(x))), model(x))

@@ -39,7 +39,9 @@ class Counting(Tracer):
             return NotImplemented
         with self:
             mask = x if x.dtype is torch.bool else x != 0
-            total = mask.flatten().sum()
+        with self.building(self.ledger.running):  # so that a message names the model's call, not this sum
+            ones = build.cast(self.read(mask), torch.int64)
+            total = self.wrap(build.reshape(ops.Sum.over(ones, range(ones.rank)), ()), self.real(mask).sum())
         count = self.sizes.formula(self.counted(total))
         with self.building("nonzero"):
             places = ops.Nonzero(count)(self.read(mask)) if x.dim() else build.full(0, (count, 0), torch.int64)

@@ -10,6 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensorMode
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
+from seqx.exporter.capture.sizes import holds
 from seqx.exporter.capture.tensors import Recipe, Refusal
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.ir import build, ops
@@ -98,6 +99,7 @@ class _Call:
             size, hint = self._tracer.symbolic(value), self._tracer.real(value)
             if is_static(size) or hint < 2:
                 return str(int(value))
+            holds(size >= 0)  # it is passed as the length of a tensor
             self._takes_sizes = True
             return self._operand(build.iota(size), torch.arange(hint)) + ".size(0)"
         if isinstance(value, complex):

@@ -58,7 +58,8 @@ def translate_opaque(graph: Graph, sizes: Sizes, opset: int | None) -> Translate
         opset = verdicts[latest].translation.opset
         notes = [f"The opset is {opset}, because `{latest.op}` at {latest.origin} needs it."]
     for node, verdict in verdicts.items():
-        for condition in verdict.conditions:
+        filled = [size >= 1 for size in _mixed_sizes(node, verdict) if not sizes.depends_on_values(size)]
+        for condition in (*verdict.conditions, *filled):
             sizes.require(condition, f"the translation of `{node.op}` at {node.origin.line}")
         if verdict.bound is not None:
             notes.append(f"The file fails if {_rejected(node, verdict.bound)}, where ONNX differs from PyTorch.")
@@ -70,9 +71,19 @@ def translate_opaque(graph: Graph, sizes: Sizes, opset: int | None) -> Translate
         if (verdict := verdicts.get(old)) is None or (op := node.as_(ops.Opaque)) is None:
             return None
         args = [_bounded(old, arg, verdict.bound) for arg in node.args]
+        for size in filter(sizes.depends_on_values, _mixed_sizes(old, verdict)):
+            is_filled = ops.Le.of(1, build.scalar(size, torch.int64))
+            args[0] = ops.Checked(f"`{op}` at {old.origin.line} gets an empty tensor")(args[0], is_filled)
         return replace(op, translation=verdict.translation, kept=verdict.kept)(*args)
 
     return Translated(graph.rewrite_deep(rule) if nodes else graph, opset, tuple(dict.fromkeys(notes)))
+
+
+def _mixed_sizes(node: Node, verdict: _Verdict) -> list[Dim]:
+    """Those that vary, on axes that are not kept. They must not be 0, since trying that could kill the process."""
+    kept = {source for _, source in verdict.kept}
+    found = (size for arg in node.args for axis, size in enumerate(arg.shape) if axis not in kept)
+    return [size for size in dict.fromkeys(found) if not is_static(size)]
 
 
 def _rejected(node: Node, bound: float) -> str:
