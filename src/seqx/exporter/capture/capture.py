@@ -13,9 +13,9 @@ from seqx.calling.scripts import as_python
 from seqx.errors import ExportError
 from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
 from seqx.exporter.capture.audit.limits import Audit
+from seqx.exporter.capture.conditions import Limits
 from seqx.exporter.capture.opaque.translating import Translated, translate_opaque
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
-from seqx.exporter.capture.sizes import Limits
 from seqx.exporter.capture.tracer import READS_A_VALUE
 from seqx.exporter.capture.values.assertions import enforce
 from seqx.exporter.example import Example
@@ -67,7 +67,7 @@ def capture(
                 trace, translated, audit, limits = _established(recorder, synthetic, max_length, opset)
                 break
             except ExportError as refusal:
-                if not recorder.loop_plan.unroll_all():  # lifting a loop with a fixed count must not cause a refusal
+                if not recorder.loop_plan.unroll_after(refusal):  # lifting a loop must not cause a refusal
                     recorder.substitutes.withdraw(refusal)
     graph, unchecked = enforce(translated.graph, trace.tracer.assertions)
     swaps = recorder.substitutes

@@ -8,6 +8,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from seqx.errors import ExportError
+from seqx.exporter.capture.decompositions import DECOMPOSITIONS
+from seqx.exporter.capture.decompositions.ramps import is_sized_ramp
 from seqx.exporter.capture.location import user_site
 from seqx.exporter.capture.loops.indexing import StepIndexing
 from seqx.exporter.capture.loops.step_index import Step
@@ -70,6 +72,8 @@ class Interceptor(StepIndexing, TorchFunctionMode):
             return self._value_of(func, name, *args, **kwargs)
         if is_sized_pooling(name, args, kwargs):
             return sized_pooling(self.tracer, name, args, kwargs)
+        if is_sized_ramp(name, args, kwargs):
+            return self.tracer.ledger.as_one(name, DECOMPOSITIONS[name])(*args, **kwargs)
         handler = getattr(self, f"on_{name}", None)
         result = handler(*args, **kwargs) if handler else NotImplemented
         if result is not NotImplemented:

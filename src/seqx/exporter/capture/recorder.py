@@ -43,6 +43,7 @@ from seqx.exporter.capture.python_builtins import reduce_in_python, symbolic_bui
 from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.capture.substitutes import Substitutes
 from seqx.exporter.capture.tracer import READS_A_VALUE, Tracer
+from seqx.exporter.capture.unrolling import UnrollingLimit
 from seqx.exporter.capture.values.hooks import Hooks
 from seqx.exporter.capture.values.plan import Retrace, ValuePlan
 from seqx.exporter.capture.values.reading import ValueReader
@@ -68,6 +69,7 @@ class Way:
     ones: frozenset[sympy.Symbol] = frozenset()  # the sizes that are fixed at 1
     length: int | None = None  # in place of the example's
     digits: str = ""
+    pretend: int | None = None  # the length for which the model's tests of it are answered
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,10 @@ class Recorder:
         except SeqxError:
             raise
         except Exception as error:
-            where = error_line(error)
-            raise InputError(f"The model fails on one row of its example, at {where}: {error!r}") from error
+            where, rows = error_line(error), self.example.least_batch
+            raise InputError(
+                f"The model fails on {'one row' if rows == 1 else f'{rows} rows'} of its example, at {where}: {error!r}"
+            ) from error
         finally:
             # A table cached for the example's length would otherwise become a limit on the length.
             attributes.restore(only_tensors=True)
@@ -138,7 +142,7 @@ class Recorder:
     def _trace_once(self, way: Way) -> Trace:
         example = replace(self.example, length=way.length or self.example.length)
         with _collector_paused():
-            sizes = Sizes(example.batch, example.length, way.digits)
+            sizes = Sizes(example.batch, example.length, way.digits, way.pretend)
             follows = functools.partial(self.follows_values, way)
             tracer = ValueReader(sizes, way.guesses, follows, self.value_plan, self._reach)
             tracer.obstacles = self.obstacles
@@ -167,6 +171,8 @@ class Recorder:
             stack.enter_context(swapped(self._model, [*self._namespaces, vars(functools)], reduce, reduce_in_python))
             for flag in ("_is_compiling_flag", "_is_exporting_flag") if way.compiling else ():
                 stack.enter_context(assigned(vars(torch.compiler), flag, True))
+            if example.has_fixed_size:
+                stack.enter_context(UnrollingLimit())
             taps = stack.enter_context(_following_modules(self._model, tracer))
             # In inference mode, whole operations such as `linear` reach the tracer before PyTorch takes them apart.
             with torch.inference_mode(), torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):

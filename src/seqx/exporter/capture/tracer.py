@@ -78,7 +78,7 @@ class Tracer(TorchDispatchMode):
             except Refusal as refusal:
                 self.refuse(str(refusal))
             except SizeMismatch as mismatch:
-                self.sizes.limits()  # a size that was fixed earlier is the likelier cause
+                self.sizes.mismatch(mismatch.args, self.origin(call))
                 sizes = " and ".join(map(str, mismatch.args))
                 self.refuse(f"combines sizes {sizes}, which agree only for this example, as when an axis is misplaced")
 

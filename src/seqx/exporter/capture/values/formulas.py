@@ -9,8 +9,9 @@ import sympy
 import torch
 from torch.utils._sympy.functions import Max, Min
 
+from seqx.exporter.capture.conditions import NUMPY_FORMS
 from seqx.exporter.capture.location import user_line
-from seqx.exporter.capture.sizes import _FUNCTIONS, Sizes, depends_on_values
+from seqx.exporter.capture.sizes import Sizes, depends_on_values
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import floor_div, tidy
 from seqx.exporter.ir.interpret import Interpreter
@@ -132,7 +133,7 @@ def _trials(root: Node, sizes: Sizes) -> list[tuple[sympy.Symbol, dict[sympy.Sym
 
 
 def _evaluated(formula: Any, sizes: dict[sympy.Symbol, Any]) -> Any:
-    return sympy.lambdify(list(sizes), formula, [_FUNCTIONS, "numpy"])(*sizes.values())
+    return sympy.lambdify(list(sizes), formula, [NUMPY_FORMS, "numpy"])(*sizes.values())
 
 
 def _values(root: Node, sizes: dict[sympy.Symbol, Any]) -> np.ndarray:

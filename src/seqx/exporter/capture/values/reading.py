@@ -14,6 +14,7 @@ from seqx.exporter.capture.ledger import VALUE_READERS
 from seqx.exporter.capture.location import Site, user_frame, user_line, user_site
 from seqx.exporter.capture.loops.python_state import Reach
 from seqx.exporter.capture.loops.record import role
+from seqx.exporter.capture.loops.rows import RowLoop
 from seqx.exporter.capture.sizes import Sizes
 from seqx.exporter.capture.tensors import Cell, Traced, Uncertain
 from seqx.exporter.capture.tracer import READS_A_VALUE
@@ -229,7 +230,9 @@ class ValueReader(Dispatcher):
         return self.counted(x)
 
     def _assume(self, valid: Node, what: str) -> None:
-        self.assumptions.append((self._or_elsewhere(valid), f"{user_line()} {what}"))
+        valid = self._or_elsewhere(valid)
+        valid = self.rows.in_every_row(valid) if isinstance(self.rows, RowLoop) and not self.loop else valid
+        self.assumptions.append((valid, f"{user_line()} {what}"))
 
     def take_call(self) -> None:
         """If the model is calling a function such as `int` or `math.sqrt`, traces again with that call handed over."""
