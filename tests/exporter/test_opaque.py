@@ -25,7 +25,15 @@ def pointwise_in_a_loop(m, x):
 
 
 def filtered(m, x):
-    return torch.fft.irfft(torch.fft.rfft(x, dim=1), n=x.shape[1], dim=1) * 2
+    modes = torch.fft.rfft(x, dim=1)
+    kept = torch.zeros(*modes.shape, dtype=torch.cfloat)
+    kept[:, :1] = modes[:, :1].flip(2)
+    return torch.fft.irfft(kept, n=x.shape[1], dim=1)
+
+
+def rotary(m, x):
+    turns = torch.polar(torch.ones(50, 3), m.angles)[: x.shape[1]]
+    return torch.view_as_real(torch.view_as_complex(x.unflatten(2, (3, 2))) * turns).flatten(2)
 
 
 def test_a_pointwise_call_streams_and_leaves_a_loop(tmp_path):
@@ -56,6 +64,10 @@ def test_complex_values_between_transforms(format, tmp_path):
     model = Lambda(filtered)
     manifest = seqx.export(model, EXAMPLE, tmp_path / "m", format=format).manifest
     assert manifest.max_length is None and not manifest.streamable
+
+
+def test_a_complex_product_streams(tmp_path):
+    export_and_compare(Lambda(rotary, angles=noise(50, 3)), noise(3, 40, 6), tmp_path / "m.onnx")
 
 
 def test_a_complex_output_is_refused(tmp_path):

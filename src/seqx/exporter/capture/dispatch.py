@@ -15,6 +15,7 @@ from seqx.exporter.capture.ledger import VALUE_READERS
 from seqx.exporter.capture.loops.joins import join_steps
 from seqx.exporter.capture.lowerings import LOWERINGS, PROMOTING
 from seqx.exporter.capture.opaque.calls import opaque_call
+from seqx.exporter.capture.opaque.complex_pairs import MOVING
 from seqx.exporter.capture.tensors import Recipe, Refusal, Traced
 from seqx.exporter.capture.tracer import READS_A_VALUE
 from seqx.exporter.ir import build
@@ -44,7 +45,7 @@ class Dispatcher(Counting):
     def _forms(self, func: Any, name: str, args: Any) -> list[Callable[..., Any]]:
         if name in VALUE_READERS:
             return []
-        is_known = func.namespace in ("aten", "prims") and not _is_complex(args)
+        is_known = func.namespace in ("aten", "prims") and (name in MOVING or not _is_complex(args))
         has_out = any(parameter.is_out for parameter in func._schema.arguments)
         forms: list[Callable[..., Any]] = []
         if is_known and name in DECOMPOSITIONS and not has_out:
@@ -134,7 +135,9 @@ class Dispatcher(Counting):
                     return self.wrap(joined)
             twins = self._twins(func, name, args, kwargs)
             try:
-                return NotImplemented if _is_complex([twins]) else self._lowered(name, args[:1], nodes, options, twins)
+                if _is_complex([twins]) and name not in MOVING:
+                    return NotImplemented
+                return self._lowered(name, args[:1], nodes, options, twins)
             except SeqxError:
                 raise
             except _UNFIT:

@@ -122,7 +122,7 @@ class _Call:
     def _broadcast(self) -> None:
         """Those with no axis stay so, since PyTorch promotes them as it does numbers."""
         rank = max(node.rank for node in self._nodes)
-        if self._takes_sizes or any(node.dtype.is_complex for node in self._nodes):
+        if self._takes_sizes:
             return
         shape = common_shape(*(build.to_rank(node, rank).shape for node in self._nodes))
         sizes = [self._tracer.sizes.hint(size) for size in shape]

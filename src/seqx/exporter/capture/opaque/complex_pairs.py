@@ -10,11 +10,15 @@ from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, coming_from, walk_deep
 from seqx.exporter.ir.rewrite import Graph, rebuild
 
+# The calls whose lowerings serve for complex values too, since they only move them or give zeros.
+MOVING = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "unsqueeze", "squeeze", "permute", "transpose"}
+MOVING |= {"slice", "select", "narrow", "expand", "flip", "cat", "stack", "clone", "copy", "alias", "detach"}
+MOVING |= {"zeros", "zeros_like", "new_zeros"}
 _APART = "Keep the real and imaginary parts apart there, as `torch.view_as_real` gives them."
 
 
 def complex_as_pairs(graph: Graph) -> Graph:
-    """Only opaque nodes and constants outside loops may be complex."""
+    """Only constants, opaque nodes and those that move values may be complex, and not in a loop."""
     if not any(node.dtype.is_complex for node in walk_deep(graph.roots)):
         return graph
     for node in graph.outputs:
@@ -36,6 +40,17 @@ def _in_pairs(node: Node, args: list[Node]) -> Node:
         return rebuild(node, args)
     if node.is_constant:
         return build.constant(_pairs(evaluate(node)))
+    if view := node.as_(ops.View):
+        return build.view(args[0], [*view.axes, args[0].rank - 1])
+    if node.is_(ops.Reshape, ops.Expand):
+        return (build.reshape if node.is_(ops.Reshape) else build.expand)(args[0], (*node.shape, 2))
+    if node.is_(ops.Narrow, ops.Concat, ops.Flip):
+        return node.op(*args)
+    if node.is_(ops.Cast) and not node.args[0].dtype.is_complex:
+        real = build.unsqueeze(build.cast(args[0], node.dtype.to_real()), node.rank)
+        return build.pad(real, node.rank, 0, 1)
+    if node.is_(ops.Cast) and node.dtype.is_complex:
+        return build.cast(args[0], node.dtype.to_real())
     if (op := node.as_(ops.Opaque)) is None:
         raise ExportError(f"{node.origin or 'An input'} has complex numbers where seqx cannot follow them. {_APART}")
     if op.call in ("view_as_real", "view_as_complex"):

@@ -37,6 +37,7 @@ class Trial:
         self, op: ops.Opaque, translation: ops.Translation, shapes: Sequence[Shape], fixed: Sequence[bool]
     ) -> None:
         self._op, self._shapes, self._fixed = op, shapes, fixed
+        self._is_pointwise = len(op.kept) == len(op.shape) > 0
         self._random = torch.Generator().manual_seed(0)
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, 1
@@ -65,14 +66,14 @@ class Trial:
         return [_ordered_like(example, _resized(example, shape, sizes)) for example, shape in pairs]
 
     def _drawn(self, sizes: Sizes, scale: float, signed: bool = True, whole: bool = False) -> list[Tensor]:
-        probe, is_pointwise = self._examples(sizes), len(self._op.kept) == len(self._op.shape) > 0
+        probe = self._examples(sizes)
         for place, x in enumerate(probe):
             if self._fixed[place] or not x.numel():
                 continue
             draws = torch.rand(x.shape, generator=self._random, dtype=torch.float64)
             if x.dtype is torch.bool:
                 draws = draws < 0.5
-            elif x.is_floating_point() or is_pointwise:
+            elif x.is_floating_point() or self._is_pointwise:
                 draws = (2 * draws - 1 if signed else draws) * min(scale, _largest(x.dtype))
                 draws = draws.round() if whole or not x.is_floating_point() else draws
             else:  # it may be an index that a kernel does not check, so it stays within the example's range
@@ -109,11 +110,19 @@ class Trial:
             return torch.equal(got, wanted)
         tolerance = max(_TOLERANCE, 4 * torch.finfo(wanted.dtype).eps)
         allowed = tolerance * wanted.double().nan_to_num(0, 0, 0).abs().max() + torch.finfo(wanted.dtype).tiny
-        if _within(got, wanted, allowed):
-            return True
-        precise = self._in_pytorch([x.double() if x.is_floating_point() else x for x in probe])
-        rounding = 0 if precise is None else (precise - wanted).nan_to_num(0, 0, 0).abs().max()
-        return _within(got, wanted, allowed + 10 * rounding)
+        return _within(got, wanted, allowed) or _within(got, wanted, allowed + 10 * self._rounding(probe, wanted))
+
+    def _rounding(self, probe: list[Tensor], wanted: Tensor) -> float:
+        """How far PyTorch's result moves in float64, or when what it mixes moves by the rounding of its largest."""
+
+        def nudged(x: Tensor) -> Tensor:
+            step = torch.finfo(x.dtype).eps * x.nan_to_num(0, 0, 0).abs().max()
+            return x + step * torch.randn(x.shape, generator=self._random).to(x.dtype)
+
+        changes = [Tensor.double] if self._is_pointwise else [Tensor.double, nudged]
+        probes = ([change(x) if x.is_floating_point() and x.numel() else x for x in probe] for change in changes)
+        results = [result for result in map(self._in_pytorch, probes) if result is not None]
+        return max((float((result - wanted).nan_to_num(0, 0, 0).abs().max()) for result in results), default=0)
 
     def _in_pytorch(self, probe: list[Tensor]) -> Tensor | None:
         try:

@@ -1,6 +1,6 @@
 """The ops that take no arguments."""
 
-import math
+import cmath
 from collections.abc import Hashable, Sequence
 from dataclasses import field
 from typing import Any
@@ -79,6 +79,8 @@ class Scalar(Whole):
         elif dtype.is_floating_point:
             with np.errstate(over="ignore"):
                 value = float(np.dtype(f"f{dtype.itemsize}").type(value))
+        elif dtype.is_complex:
+            value = complex(value)
         else:
             limits = torch.iinfo(dtype)
             value = (int(value) - limits.min) % 2**limits.bits + limits.min
@@ -91,7 +93,7 @@ class Scalar(Whole):
         return (), self.dtype
 
     def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
-        number = self.text if math.isfinite(self.value) else f"float('{self.text}')"
+        number = self.text if cmath.isfinite(self.value) else f"float('{self.text}')"
         return f"torch.tensor({number}, dtype={self.dtype})"
 
 
