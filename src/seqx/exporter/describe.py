@@ -68,6 +68,7 @@ def outputs_of(
 
 
 def _ends_in_projection(node: Node) -> bool:
+    node = node.args[-1] if node.is_(ops.AfterCounts) else node
     while node.is_(ops.Binary, ops.View, ops.Reshape, ops.Narrow, ops.Cast, ops.LogSoftmax, ops.Tanh):
         varying = [arg for arg in node.args if not arg.is_constant]
         if len(varying) != 1:
