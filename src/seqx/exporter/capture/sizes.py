@@ -19,13 +19,12 @@ from torch.utils._sympy.functions import FloorDiv
 
 from seqx.calling.namespaces import is_model_code
 from seqx.errors import ExportError
-from seqx.exporter.capture.conditions import NUMPY_FORMS, Limits, Tied, is_single, limits_of, sizes_where
+from seqx.exporter.capture.conditions import Limits, Tied, is_single, limits_of, sizes_where
 from seqx.exporter.capture.location import user_line
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir.dims import BATCH, TIME, Dim, bind, is_static, tidy
 from seqx.exporter.ir.periods import assumed_remainder
 
-_FUNCTIONS = NUMPY_FORMS
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PASSES_ON = ("torch", f"{__package__}.values.hooks")  # the methods of SymInt and its kin, and their wrappers
 

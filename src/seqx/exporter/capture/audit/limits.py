@@ -8,18 +8,21 @@ from dataclasses import replace
 
 from seqx.errors import ExportError
 from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
+from seqx.exporter.capture.audit.far_paths import FARTHEST, is_same_path, never_turn
+from seqx.exporter.capture.conditions import HUGE, Limits, Tied
 from seqx.exporter.capture.ledger import Gap
 from seqx.exporter.capture.location import Site, error_line
+from seqx.exporter.capture.loops.lift_loops import lift_loops
 from seqx.exporter.capture.loops.row_nodes import ROWS_RUN
 from seqx.exporter.capture.recorder import Recorder, Trace, Way
-from seqx.exporter.capture.sizes import Limits, Tied
 from seqx.exporter.example import Example
 from seqx.exporter.ir.dims import BATCH, TIME, is_static
+from seqx.exporter.ir.rewrite import Graph
 
 _SHORTEST_AUDIT = 8
 _LONG_AUDIT = 4096
 _MOST_STRETCHES = 6  # of lengths, on another path, that are traced one by one
-_LONGEST_STRETCH = 1025  # that is looked past, unless a maximum length asks for more
+_LONGEST_STRETCH = 1025  # that is run for real, unless a maximum length asks for more
 _OTHER_DIGITS = ("7", "1234567890")
 
 
@@ -30,6 +33,7 @@ class Audit:
         self._comparer = Comparer(recorder, trace, synthetic, self._within)
         self._batch = recorder.example.batch
         self._doubts = {self._batch: list(trace.tracer.doubts.values())}  # by the batch at which they arise
+        self._compared_by_value: dict[int, tuple[int, list[Graph]]] = {}  # by batch: how far, and the path's graphs
         self.one_step_differs = False
         self._traced_sites = set(trace.tracer.ledger.visited)
         self._special = set(trace.tracer.sizes.differ_at_one)
@@ -50,12 +54,28 @@ class Audit:
         if not self._comparer.runs:
             error = self._comparer.failure
             raise ExportError(f"The model fails at {error_line(error)} when it is run again to be audited: {error!r}")
+        runs = self._comparer.runs
         if self._limits.takes_length(1) and not self._limits.fixed_length:
             self._audit_one_step()
+        if self._comparer.runs == runs and length == self._recorder.example.length:
+            others = {self._within(length + gap * self._limits.length_period) for gap in (1, -1)} - {length}
+            self._require_a_run(TIME.name, [(self._batch, other) for other in sorted(others)])
+        if self._limits.min_batch == self._batch != self._limits.max_batch:
+            self._require_a_run(BATCH.name, [(self._batch + 1, length)])
         for batch, doubts in self._doubts.items():
-            if doubts:
-                self._audit_long(batch, doubts[0])
+            if doubt := next((doubt for doubt in doubts if not self._is_settled(batch, doubt)), None):
+                self._audit_long(batch, doubt)
         return self._limits
+
+    def _require_a_run(self, axis: str, sizes: list[tuple[int, int]]) -> None:
+        """An op may need its one size without a condition to show for it, as a convolution does of its channels."""
+        runs = self._comparer.runs
+        for batch, length in sizes:
+            if self._comparer.runs == runs:
+                self._compare(batch, length)
+        if sizes and self._comparer.runs == runs:
+            error = self._comparer.failure
+            raise Tied(f"{error_line(error)} fails at other sizes than the example's: {error!r}", axis)
 
     def _within(self, length: int) -> int:
         return self._limits.fitted_length(length)
@@ -138,28 +158,74 @@ class Audit:
         """Another path has limits of its own. Past each, the model is compared again, and the limit may move on."""
         if not (first := self._other(way)):
             return
-        known = self._absorb(first[0], batch, first[1])
-        cuts = self._trace.tracer.sizes.cuts
+        known, graphs = self._absorb(first[0], batch, first[1]), [first[0].graph]
         for _ in range(_MOST_STRETCHES):
+            other = known.other_remainder(self._recorder.example.length)
             if known.min_length > max(self._limits.min_length, 2):
-                length = known.min_length - 1
-            elif known.max_length and known.max_length < self._within(self._max_length or _LONGEST_STRETCH):
-                length = known.max_length + 1
+                name, length = "min_length", known.min_length - 1
+            elif other and self._limits.takes_length(other):
+                name, length = "length_period", other
+            elif known.max_length and known.max_length < self._within(self._max_length or HUGE):
+                name, length = "max_length", known.max_length + 1
             else:
                 break
-            try:
-                trace = self._recorder.trace(replace(way, length=length))
-                beyond = trace.tracer.sizes.limits()
-                if trace.tracer.sizes.cuts - cuts:  # what a slice drops may not show in a probe's values
-                    break
-                if not self._comparer.agree_at(batch, self._within(min(length * 5 // 4, beyond.max_length or 2**31))):
-                    break
-            except (ExportError, Disagreement):
+            if name == "max_length" and (beyond := self._same_beyond(way, batch, length)):
+                self._compared_by_value.setdefault(batch, (length - 1, graphs))
+            elif beyond := self._agrees_beyond(way, batch, length, graphs):
+                self._compared_by_value.pop(batch, None)
+            else:
                 break
-            known = known.taking(
-                self._absorb(trace, batch, beyond), "max_length" if length > known.min_length else "min_length"
-            )
+            if name == "length_period":
+                known = known.with_remainders_of(beyond) & beyond.taking(Limits(), name)
+            else:
+                known = known.taking(beyond, name) & Limits().taking(beyond, "length_period")
         self._narrow(known if known.min_length > 2 else known.taking(Limits(), "min_length"))
+
+    def _same_beyond(self, way: Way, batch: int, length: int) -> Limits | None:
+        """The limits of the path at this length, if its graph is the trace's. It is found on small tensors."""
+        try:
+            trace = self._recorder.trace(replace(way, pretend=length))
+            tracer = trace.tracer
+            graph, beyond = lift_loops(trace.graph, tracer.loops, tracer.sizes), tracer.sizes.limits()
+            reads = {call.site for call, entry in tracer.ledger.entries.items() if entry.answers}
+            if tracer.doubts or not reads <= self._traced_sites or tracer.sizes.differ_at_one - self._special - {TIME}:
+                return None
+            if not is_same_path(self._trace.graph, graph, beyond.max_length or max(FARTHEST, length), bool(way.ones)):
+                return None
+            if length <= _LONGEST_STRETCH and not self._agrees_within(batch, length, beyond):
+                return None
+        except (ExportError, Disagreement):
+            return None
+        self._traced_sites |= tracer.ledger.visited
+        return beyond
+
+    def _agrees_beyond(self, way: Way, batch: int, length: int, graphs: list[Graph]) -> Limits | None:
+        """The limits of the path at this length, if a real run there agrees with the trace. `graphs` gains its own."""
+        if length > max(self._max_length or _LONGEST_STRETCH, self._recorder.example.length):
+            return None
+        try:
+            trace = self._recorder.trace(replace(way, length=length))
+            beyond = trace.tracer.sizes.limits()
+            # What a slice drops may not show in a probe's values.
+            if trace.tracer.sizes.cuts - self._trace.tracer.sizes.cuts or not self._agrees_within(
+                batch, length, beyond
+            ):
+                return None
+        except (ExportError, Disagreement):
+            return None
+        graphs.append(trace.graph)
+        return self._absorb(trace, batch, beyond)
+
+    def _agrees_within(self, batch: int, length: int, stretch: Limits) -> bool:
+        return self._comparer.agree_at(batch, (self._limits & stretch).fitted_length(length * 5 // 4))
+
+    def _is_settled(self, batch: int, doubt: str) -> bool:
+        """A test of positions that one path lacks does no harm if it turns only where the two paths are one."""
+        batch = batch if BATCH in self._special else self._batch  # or else one row takes the same path as several
+        if batch not in self._compared_by_value or doubt not in self._comparer.near:
+            return False
+        longest, graphs = self._compared_by_value[batch]
+        return never_turn(self._comparer.near[doubt], [self._trace.graph, *graphs], longest)
 
     def _absorb(self, trace: Trace, batch: int, limits: Limits) -> Limits:
         self._doubts.setdefault(batch, []).extend(trace.tracer.doubts.values())
