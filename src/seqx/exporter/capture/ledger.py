@@ -67,6 +67,7 @@ class Ledger(TorchDispatchMode):
         self.in_branch: Callable[[], bool] = lambda: False
         self.followed: set[Call] = set()  # the reads of values that a trace has followed, whatever their answers
         self.passing: dict[Call, set[bool | None]] = {}  # of each test: its answer that does not raise, or None
+        self.repeats_tests = False  # it asks one thing twice, so some sets of answers cannot occur, and are not traced
         self.tests_numbers = False  # it branches on what `.item()` gave, which a real run does unseen
         self._contents: WeakKeyDictionary[Any, _Contents] = WeakKeyDictionary()
         self._results: set[Call] = set()

@@ -85,6 +85,10 @@ class Comparer:
         unseen = {call: entry for call, entry in captured.live().items() if not entry.certain}
         unseen = {call: entry for call, entry in unseen.items() if not (length == 1 and entry.late)}
         pending, tried = [run], set()
+        # Forced answers may contradict each other. That excuses a difference, unless the size could be its cause.
+        special = {BATCH: batch, TIME: length}
+        is_special = any(special.get(size) == 1 for size in self._trace.tracer.sizes.differ_at_one)
+        may_contradict = captured.repeats_tests and not is_special
         while pending:
             base = pending.pop()
             unseen = {call: entry for call, entry in unseen.items() if call.site not in base.ledger.visited}
@@ -95,7 +99,9 @@ class Comparer:
                 tried.add((call, answers))
                 if other := self._run(run.inputs, length, forced=(base.forced or {}) | {call: answers}):
                     extra = [*other.gap.real.keys() - run.gap.real, *other.gap.captured.keys() - run.gap.captured]
-                    if extra or (is_check and len(answers) == 1 and answers[0] not in captured.passing[call]):
+                    if (extra and not may_contradict) or (
+                        is_check and len(answers) == 1 and answers[0] not in captured.passing[call]
+                    ):
                         raise Disagreement(
                             f"{_sizes(batch, length)} the other side of the test at {call.site} is not what was traced"
                             f"{f', at {extra[0].site}' if extra else ''}. Use one path for every size, exported or not."
@@ -103,7 +109,8 @@ class Comparer:
                     pending.append(other)
         self._unreachable = set(unseen) if self._unreachable is None else self._unreachable
         needs_steps = length == 1 and any(captured.entries[call].counts_steps for call in captured.followed)
-        if not needs_steps and (skipped := [call for call in unseen if call not in self._unreachable]):
+        skipped = [call for call in unseen if call not in self._unreachable]
+        if skipped and is_special and not needs_steps:
             raise Disagreement(
                 f"{_sizes(batch, length)} the model skips {skipped[0].site}. Use one path for every size."
             )

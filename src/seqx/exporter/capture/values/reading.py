@@ -119,6 +119,7 @@ class ValueReader(Dispatcher):
             if reads_only_sizes(test):
                 return self.sizes.holds(formula_near_example(test, self.sizes))
             if test in self._tests():
+                self.ledger.repeats_tests = True
                 return self._tests()[test][1]
             passing = passing_answer()
             self.ledger.note_test(passing, is_number)
