@@ -226,6 +226,22 @@ def test_a_branch_in_a_loop_is_in_torchscript_and_step_files(tmp_path):
     assert_close(torch.jit.load(tmp_path / "m.onnx")(x).numpy(), resets_a_state(x))
 
 
+class Resetting(nn.Module):
+    def forward(self, x):
+        assert not bool(x.isnan().any())
+        h, ys = torch.zeros_like(x[:, 0]), []
+        for t in range(x.size(1)):
+            h = x[:, t] if bool(h.max() > 4) else h + x[:, t]
+            ys.append(h)
+        return torch.stack(ys, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_scripted_module_branches_too(tmp_path):
+    seqx.export(torch.jit.script(Resetting()), (noise(2, 9, 5),), tmp_path / "m.onnx")
+    assert_close(in_chunks(seqx.Session(tmp_path / "m.onnx"), INPUTS[0], [1, 9]), Resetting()(INPUTS[0]))
+
+
 def repeats_until_small(x):
     while x.abs().max() > 1:
         x = x / 2

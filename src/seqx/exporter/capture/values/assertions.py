@@ -68,7 +68,7 @@ def enforce(graph: Graph, assertions: list[Assertion]) -> tuple[Graph, list[str]
     Only what is read off the inputs is checked. A test of a computed value could fail by the file's own rounding.
     """
     host = next((node for node in graph.nodes() if node in graph.inputs), None)
-    checked, notes = host, {}
+    checked, notes = host, dict[str, None]()
     for valid, origin in dict.fromkeys(assertions):
         with coming_from(origin):
             for part in _each_element(valid, True):

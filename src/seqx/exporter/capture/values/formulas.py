@@ -68,10 +68,7 @@ def formula_of(root: Node, sizes: Sizes) -> Any:
         for node in walk([root := _uncaptured(root)], stop=lambda node: node.is_constant):
             done[node] = sympy.sympify(_formula(node, [done.get(arg) for arg in node.args], sizes))
         formula = done[root] if root.dtype is torch.bool else tidy(done[root])
-        agrees = all(
-            np.array_equal(*np.broadcast_arrays(_values(root, tried), _evaluated(formula, tried)))
-            for _, tried in _trials(root, sizes)
-        )
+        agrees = all(np.all(_values(root, tried) == _evaluated(formula, tried)) for _, tried in _trials(root, sizes))
     except (KeyError, TypeError, ValueError, NameError):
         return None
     return formula if agrees else None

@@ -42,7 +42,7 @@ class HeldState(Snapshot):
     def put(self, contents: Contents) -> None:
         for key, held in contents.items():
             container = self.containers[key]
-            base = container.__class__ if isinstance(container, dict) else _base(container)
+            base: Any = container.__class__ if isinstance(container, dict) else _base(container)
             base.clear(container)
             (base.update if isinstance(container, dict | set) else base.extend)(container, held)
 

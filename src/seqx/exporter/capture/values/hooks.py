@@ -45,7 +45,7 @@ class Hooks:
             return function(*args)
         if function is int and is_single and isinstance(args[0], torch.SymInt | Step):
             return args[0]
-        numbers = [Number(reader, arg.tensor()) if isinstance(arg, Step) else arg for arg in args]
+        numbers: list[Any] = [Number(reader, arg.tensor()) if isinstance(arg, Step) else arg for arg in args]
         if function not in (max, min):
             numbers = [reader.item(x) if reader.is_followed(x) and x.numel() == 1 else x for x in numbers]
         varies = any(isinstance(number, (Number, *SYMBOLIC)) for number in numbers)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from seqx import calling
 from seqx.calling.namespaces import assigned, is_model_code
+from seqx.calling.scripts import program
 from seqx.exporter.capture.location import Site
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.capture.values.regions import Region, regions_around
@@ -107,9 +108,9 @@ def _reaches(code: CodeType, lines: set[int]) -> bool:
 
 
 def _model_frames() -> Iterator[FrameType]:
-    """From the innermost out to the model's `forward`."""
+    """From the innermost out to the model's `forward`. For TorchScript, those of its interpreter stand in."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not calling.call.__code__:
-        if is_model_code(frame.f_globals):
+        if is_model_code(frame.f_globals) or frame.f_globals is vars(program):
             yield frame
         frame = frame.f_back

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -240,12 +241,12 @@ class ValueReader(Dispatcher):
         frame = user_frame()
         call = next(iter(running_nodes(frame)), None)
         if isinstance(call, ast.Call) and span(call) == user_site().span and not call.keywords:
-            names, callee = vars(builtins) | frame.f_globals | dict(frame.f_locals), call.func
-            owner = names.get(callee.value.id) if isinstance(getattr(callee, "value", None), ast.Name) else None
-            function = (
-                names.get(callee.id)
-                if isinstance(callee, ast.Name)
-                else getattr(owner, getattr(callee, "attr", ""), None)
-            )
+            function = _named(call.func, vars(builtins) | frame.f_globals | dict(frame.f_locals))
             if any(function is known for known in FORMS):
                 self.plan.take_call(user_site())
+
+
+def _named(expression: ast.expr, names: dict[str, Any]) -> Any:
+    if isinstance(expression, ast.Attribute):
+        return inspect.getattr_static(_named(expression.value, names), expression.attr, None)
+    return names.get(expression.id) if isinstance(expression, ast.Name) else None
