@@ -210,7 +210,7 @@ def loop_of_another_shape(draft):
         ),
     ]
     unusual = [
-        (f"h, ys, t = {zeros}, [], 0", "while t < x.shape[1]:", f"h = {step}\nt += 2"),
+        (f"h, ys, t = {zeros}, [], 0", "while t != x.shape[1]:", f"h = {step}\nt += 1"),
         (f"h, ys = {zeros}, []", every, "h.mul_(0.8).add_(now)"),  # every item of the list is the one tensor
         (f"h, ys = {zeros}, []", every, "h = x[:, : t + 1].amax(1)"),
         (f"h, ys, rate = {zeros}, [], 1.0", every, "rate = max(rate * 0.99, 0.1)\nh = 0.5 * h + rate * now"),
