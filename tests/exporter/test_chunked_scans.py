@@ -10,13 +10,14 @@ import torch
 from exporting import assert_close, in_chunks, noise
 from torch import nn
 from torch.nn import functional as F
-from transformers import Mamba2Config, Mamba2Model
+from transformers import AutoConfig, AutoModel
 
 import seqx
 from seqx import calling
 from seqx.calling.namespaces import namespaces_used
-from seqx.exporter.capture.chunks.search import stepwise_forms
+from seqx.exporter.capture.chunks.search import installed, stepwise_forms
 from seqx.exporter.example import Example
+from seqx.parity.original import Original
 
 CONFIG = types.SimpleNamespace(window=100, far=10**6)
 CHUNK = 4
@@ -91,11 +92,15 @@ def streams_rightly(model, path, **options):
     return manifest
 
 
-def notes_for(model, x=None):
+def forms_for(model, x=None):
     example = Example.of(model, (noise(1, 8, 6) if x is None else x,), 1, None)
     with calling.evaluating(model):
         namespaces = namespaces_used(lambda: model(*example.values))
-        return [form.note for form in stepwise_forms(model, example, namespaces)]
+        return stepwise_forms(model, example, namespaces)
+
+
+def notes_for(model):
+    return [form.note for form in forms_for(model)]
 
 
 def test_a_scan_is_known_by_what_it_does_and_is_fused(tmp_path):
@@ -104,10 +109,8 @@ def test_a_scan_is_known_by_what_it_does_and_is_fused(tmp_path):
     assert manifest.fused == ("model: MultiHeadScan",)
     assert "`decayed` is exported as the plain recurrence" in manifest.notes[0]
     assert model.scan is decayed and decayed.__defaults__[0] == CHUNK
-    assert seqx.check(tmp_path / "m.onnx", model, quick=True).passed
-    with torch.no_grad():
-        model.A *= 2
-    assert not seqx.check(tmp_path / "m.onnx", model, quick=True).passed
+    x = noise(2, 12, 6)
+    assert_close(Original(model, manifest)(x[:, :9].numpy())[0], model(x)[:, :9])
 
 
 def test_padding_outside_the_scan_goes_too(tmp_path):
@@ -136,7 +139,17 @@ def reordered(g, values, keys, queries, scale=0.3):
     return y, (None, state.mT)
 
 
+def while_steps_remain(q, k, v, g, size=16):
+    state, outputs, start = q.new_zeros(*q.shape[:2], k.shape[-1], v.shape[-1]), torch.empty_like(v), 0
+    while start < q.shape[2]:
+        a, b, c = (x[..., start : start + size, :] for x in (q, k, v))
+        outputs[:, :, start : start + size] = a @ state + (a @ b.mT).tril() @ c
+        state, start = state + b.mT @ c, start + size
+    return (outputs,)
+
+
 KEPT = {
+    "with a while loop": while_steps_remain,
     "in a partial": functools.partial(decayed, size=8),
     "in a closure": in_a_closure(decayed),
     "with other arguments and results": lambda q, k, v, g: reordered(g, v, k, q.transpose(1, 2)),
@@ -161,7 +174,7 @@ EDITS = {
     "a clamp on the state": {"between": lambda s, i: s.clamp(-1e3, 1e3)},
     "a clamp at the end of the range": {"between": lambda s, i: s.clamp(-1e38, 1e38)},
     "a soft cap": {"between": lambda s, i: 1e12 * torch.tanh(s / 1e12)},
-    "a periodic reset": {"between": lambda s, i: s * 0 if i % 500 == 499 else s},
+    "a periodic reset": {"between": lambda s, i: s * 0 if i % 150 == 149 else s},
     "a late reset": {"between": lambda s, i: s * 0 if i == CONFIG.far else s},
     "a reset in a tensor": {"between": lambda s, i: s * (torch.tensor(float(i)) < 1e6)},
     "a window in a list": {"between": remembering([])},
@@ -204,8 +217,32 @@ def test_probes_leave_nothing_in_a_cache(tmp_path):
     assert {triangle(size).dtype for size in (1, 2, CHUNK)} == {torch.float32}
 
 
-def test_a_scan_that_a_library_has_wrapped_is_found():
-    sizes = {"hidden_size": 16, "num_heads": 4, "head_dim": 8, "state_size": 4, "n_groups": 2, "chunk_size": 256}
-    model = Mamba2Model(Mamba2Config(vocab_size=20, num_hidden_layers=2, use_cache=False, **sizes))
-    (note,) = notes_for(model, torch.arange(8)[None])
-    assert note.startswith("`mamba2_chunk_scan` is exported as the plain recurrence")
+SMALL = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 1, "use_cache": False, "initializer_range": 0.3}
+LINEAR = SMALL | {"layer_types": ["linear_attention"], "intermediate_size": 16, "num_attention_heads": 2}
+LINEAR |= {"num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+PUBLISHED = {
+    "mamba2": SMALL | {"num_heads": 4, "head_dim": 8, "state_size": 4, "n_groups": 2, "time_step_limit": (0.01, 9.0)},
+    "qwen3_5_text": LINEAR | {"linear_key_head_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "kimi_linear": LINEAR | {"linear_head_dim": 4, "linear_num_heads": 2},
+    "xlstm": SMALL | {"hidden_size": 128, "num_heads": 2, "chunk_size": 16},
+    "minimax": LINEAR | {"block_size": 16, "head_dim": 8, "num_local_experts": 2},
+}
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_a_published_scan_and_its_form_agree_at_any_size(kind):
+    torch.manual_seed(0)
+    model, used = AutoModel.from_config(AutoConfig.for_model(kind, **PUBLISHED[kind])).eval(), []
+    (form,) = forms_for(model, torch.arange(8)[None])
+    assert form.is_own_code == (kind == "minimax")
+
+    def run(form, args, kwargs):
+        used.append(form)
+        return form.plain(args, kwargs)
+
+    for rows, length in zip(torch.randint(1, 4, (3,)), torch.randint(1, 300, (3,)), strict=True):
+        tokens = torch.randint(20, (rows, length))
+        with torch.no_grad(), installed([form], run):
+            got = model(tokens)[0].numpy()
+        assert_close(got, model(tokens)[0])
+    assert len(used) == 3

@@ -101,6 +101,8 @@ def readings(
             outputs = reading.outputs(values)
         except (RuntimeError, ValueError):  # the heads do not fit their groups
             return
+        if not {tensor.numel() for tensor in wanted} <= {output.numel() for output in outputs}:
+            return
         sources = []
         for tensor in wanted:
             ways = ((index, form) for index in range(len(outputs)) for form in _FORMS)

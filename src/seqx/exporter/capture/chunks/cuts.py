@@ -1,4 +1,4 @@
-"""Sees where a real run cuts time into chunks: it divides the length, strides over it, or splits the time axis.
+"""Sees where a real run cuts time into chunks: it divides the length, strides over it, or splits or slices by a size.
 
 A width that happens to equal the length looks the same. Only a cut whose length changes with the run's is of time.
 """
@@ -46,7 +46,18 @@ class _Watcher(TorchFunctionMode):
             return self._marked(result)
         if name in ("view", "reshape", "unflatten", "split", "unfold") and args and isinstance(args[0], Tensor):
             self._note_split(name, args[0].shape, [*args[1:], *(kwargs or {}).values()], result)
+        if name == "__getitem__" and type(args[1]) is tuple:
+            self._note_slices(args[0].shape, args[1])
         return result
+
+    def _note_slices(self, shape: torch.Size, keys: tuple[Any, ...]) -> None:
+        """`x[:, start : start + size]` where a loop begins."""
+        axis = 0
+        for place, key in enumerate(keys := tuple(key for key in keys if key is not None)):
+            is_first = type(key) is slice and type(key.start) is int and key.start == 0
+            if is_first and shape[axis] in self._lengths:
+                self.cut(shape[axis], key.stop)
+            axis = len(shape) - len(keys) + place + 1 if key is Ellipsis else axis + 1
 
     def _note_split(self, name: str, before: torch.Size, options: list[Any], result: Any) -> None:
         if name == "split":

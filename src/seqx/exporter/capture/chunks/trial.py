@@ -3,8 +3,9 @@
 Where the size of its chunks can be set, most probes use chunks of 2, so that a few steps cross many boundaries.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, cached_property
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -127,25 +128,17 @@ class Trial:
         return values, self._results(values)
 
     def holds(self, plain: Plain, tolerance: float, may_narrow: bool = True) -> bool:
-        """The probes are compared here, and handed on only so that what they cross is counted."""
+        self.differed = False
         if any(BATCH not in layout.shape for layout in self.call.results.layouts.values()):
             return False
-        self.differed = False
         size, spare = self._size, int(not self.needs_whole_chunks)
         prober, wide = self.prober(self.narrows and may_narrow), self.prober(False)
+        agreed = partial(self._agreed, plain, tolerance, prober)
 
-        def agreed(source: Prober, rows: Sequence[Values], chunk: int = size) -> Iterator[Probe]:
-            got = self._results(values := source.batch(rows), chunk)
-            # Where the original overflows it has no answer, and what it crossed there shows nothing.
-            valid = torch.stack([(x.abs() < _OVERFLOW).reshape(len(rows), -1).all(1) for x in got]).all(0)
-            if valid.all():
-                pairs = zip(got, self._tensors(plain(values)), self.call.results.layouts.values(), strict=True)
-                if not all(agree(x, y, tolerance, TIME in layout.shape) for x, y, layout in pairs):
-                    self.differed = True
-                    raise _Differs
-                yield Probe(tuple(values), {"size": Position(chunk)})
-            elif valid.any():
-                yield from agreed(source, [row for row, keep in zip(rows, valid, strict=True) if keep], chunk)
+        def needed(probes: Iterable[Probe]) -> list[Probe]:
+            if not (listed := list(probes)):
+                raise _Differs
+            return listed
 
         @cache
         def linear() -> list[int]:
@@ -154,23 +147,43 @@ class Trial:
         @cache
         def short(length: int) -> list[Probe]:
             steps = length * size if not spare else length if length < 9 else size + 7
-            if not (probes := list(agreed(prober, [prober.usual(steps)]))):
-                raise _Differs
+            probes = needed(agreed([prober.usual(steps)], size))
             if length == 2:  # at the model's own chunk size, and at its own widths
-                probes += agreed(prober, prober.lasting(2 * self.chunk + 3 * spare)[:2], self.chunk)
-                probes += agreed(wide, wide.lasting(2 * size + spare)[:2])
+                probes += needed(agreed(prober.lasting(2 * self.chunk + 3 * spare)[:2], self.chunk))
+                probes += needed(agreed(wide.lasting(2 * size + spare)[:2], size))
             elif length != 3:
                 for rows in prober.extreme(steps, linear(), shared_too=length == 4):
-                    probes += agreed(prober, rows)
+                    probes += agreed(rows, size)
             return probes
 
         @cache
         def long(chunks: int) -> list[Probe]:
-            return list(agreed(prober, prober.lasting(chunks * size + spare)))
+            return needed(agreed(prober.lasting(chunks * size + spare), size))
 
         most = min(_MOST_CHUNKS, _MOST_STEPS // size)
         meaning = Meaning(short, long, min(_USUAL_CHUNKS, most // 2), (), utmost=most, numbers=(*self._counts(),))
         return bool(proof_for(meaning, lambda *values, size: self.run(list(values), size), self._namespaces))
+
+    def _agreed(self, plain: Plain, tolerance: float, prober: Prober, rows: list[Values], size: int) -> Iterator[Probe]:
+        """The rows are compared here, and handed on only so that what they cross is counted.
+
+        Where the original overflows or fails it has no answer, and what it crossed there shows nothing.
+        """
+        try:
+            got = self._results(values := prober.batch(rows), size)
+        except (RuntimeError, AssertionError, ValueError):
+            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]) if len(rows) > 1 else ():
+                yield from self._agreed(plain, tolerance, prober, half, size)
+            return
+        valid = torch.stack([(x.abs() < _OVERFLOW).reshape(len(rows), -1).all(1) for x in got]).all(0)
+        if valid.all():
+            pairs = zip(got, self._tensors(plain(values)), self.call.results.layouts.values(), strict=True)
+            if not all(agree(x, y, tolerance, TIME in layout.shape) for x, y, layout in pairs):
+                self.differed = True
+                raise _Differs
+            yield Probe(tuple(values), {"size": Position(size)})
+        elif valid.any():
+            yield from self._agreed(plain, tolerance, prober, list(itertools.compress(rows, valid)), size)
 
     def _counts(self) -> Iterable[int]:
         """Any whole number within its reach, other than a size, may count chunks where no position meets it."""
