@@ -60,9 +60,9 @@ def _stretch(example: Example, capture: Capture) -> Captured | None:
         except Tied as tied:
             if tied.axis == TIME.name:
                 alone = capture(replace(example, fixed=example.fixed | {TIME.name}))
-                cause = str(tied).partition("\n")[0]
+                line = str(tied).partition(" ")[0]
                 causes = {
-                    name: f"The length is at {bound} {example.length}, because at that length {cause}"
+                    name: f"The length is at {bound} {example.length}: the path there ({line}) takes no other."
                     for name, bound in (("min_length", "least"), ("max_length", "most"))
                 }
                 return replace(alone, limits=replace(alone.limits, causes=causes, branches=frozenset(causes.values())))
