@@ -123,6 +123,13 @@ class Stream {
     });
   }
 
+  /** An independent stream that continues from here. It shares the state's tensors, which no feed changes. */
+  fork() {
+    const twin = new Stream(this.#model, this.batch);
+    [twin.#past, twin.steps] = [{ ...this.#past }, this.steps];
+    return twin;
+  }
+
   #lengthOf(inputs) {
     const { manifest } = this.#model;
     const missing = manifest.inputs.find((spec) => typeof inputs?.[spec.name] !== "object");
