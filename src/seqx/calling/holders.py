@@ -82,7 +82,7 @@ def held_functions(
         note(place, value)
     # A library may make a module of a function.
     for module in dict.fromkeys([*model.modules(), *(value for _, value in pairs if _is_module(value))]):
-        for name in sorted(methods(type(module)) - vars(module).keys()):
+        for name in sorted(methods(type(module)) - vars(module).keys()):  # type: ignore[arg-type]
             note(partial(assigned, vars(module), name), getattr(module, name))
     return list(found.values())
 

@@ -31,7 +31,9 @@ def _guarded(given: dict[str, Any]) -> Node:
         given["v"] = _cleared(_is_not_finite(v), v)
         spoilt = ops.Cumsum(1)(ops.Sub.of(v, given["v"]))
     else:
-        spoilt = ops.Mul.of(ops.Sum.over(v, [1]), 0.0)
+        batch, keys, heads, width = v.shape  # a product with zeros reads the values once, and keeps just their NaNs
+        spoilt = build.matmul(build.full(0, (batch, 1, keys), v.dtype), build.reshape(v, (batch, keys, heads * width)))
+        spoilt = build.reshape(spoilt, (batch, 1, heads, width))
     out, lost = _normalized(given) if given["normalize"] else _unnormalized(given, spoilt)
     return ops.Add.of(_cleared(lost, out), spoilt) if given["causal"] else ops.Where.of(lost, spoilt, out)
 
