@@ -1,13 +1,13 @@
 """Models with no time axis, no batch axis, or one size that works."""
 
-import math
-
 import pytest
 import torch
-from exporting import Lambda, assert_close, noise
+from exporting import Lambda, assert_close, in_chunks, noise
 from torch import nn
+from torch.nn import functional as F
 
 import seqx
+from seqx.exporter.capture import unrolling
 from seqx.parity.torchscript import open_session
 
 FORMATS = pytest.mark.parametrize("format", ["onnx", "torchscript"])
@@ -57,7 +57,7 @@ def test_a_vector_is_not_taken_for_a_batch(tmp_path):
 
 def halving(m, x):
     t, h = 0, 0
-    while t < x.shape[1]:
+    while t != x.shape[1]:
         h, t = h / 2 + x[:, t], t + 1
     return h
 
@@ -66,7 +66,7 @@ NEEDS, LOST = "the model needs it", "seqx cannot follow"
 ONE_LENGTH = {
     "a window": (Lambda(lambda m, x: m.head(x.mT), head=nn.Linear(6, 5)), NEEDS),
     "a flattened window": (Lambda(lambda m, x: m.head(x.flatten(1)), head=nn.Linear(18, 5)), NEEDS),
-    "a root": (Lambda(lambda m, x: x / math.sqrt(x.shape[1])), LOST),
+    "a list": (Lambda(lambda m, x: x * torch.tensor([[0.9**t] for t, _ in enumerate([0] * x.shape[1])])), LOST),
     "a while loop": (Lambda(halving), LOST),
 }
 
@@ -84,14 +84,52 @@ def test_a_length_that_cannot_vary_is_fixed(name, tmp_path):
         session.run(noise(4, 7, 3))
 
 
+@pytest.mark.parametrize("options", [{}, {"format": "torchscript"}, {"step": True, "max_length": 40}], ids=str)
 @pytest.mark.parametrize("batch", [1, 5])
-def test_a_batch_that_cannot_vary_is_fixed(batch, tmp_path):
-    model = Lambda(lambda m, x: m.gru(x, torch.ones(1, batch, 4))[0], gru=nn.GRU(3, 4, batch_first=True))
-    session = exported(model, (noise(batch, 9, 3),), tmp_path)
+def test_a_batch_that_cannot_vary_is_fixed_and_streams(batch, options, tmp_path):
+    def forward(m, x):
+        y = m.gru(x, m.first)[0].cumsum(1) + torch.arange(x.shape[1])[:, None].sin()
+        return F.scaled_dot_product_attention(y, y, y, is_causal=True)
+
+    model = Lambda(forward, gru=nn.GRU(3, 4, batch_first=True), first=noise(1, batch, 4))
+    session = exported(model, (noise(batch, 9, 3),), tmp_path, batch=batch, **options)
+    assert_close(in_chunks(session, noise(batch, 30, 3), [1, 2, 9]), model(noise(batch, 30, 3)))
+    if batch > 1:
+        with pytest.raises(seqx.InputError, match="cannot be told apart"):
+            session.stream().reset([1])
     assert f"batch size is fixed at {batch}, because {NEEDS}" in session.manifest.notes[0]
     assert_close(session.run(noise(batch, 30, 3)), model(noise(batch, 30, 3)))
     with pytest.raises(seqx.InputError, match=f"exactly {batch}, not 2"):
         session.run(noise(2, 9, 3))
+
+
+def test_an_image_with_the_default_time_axis_is_fixed(tmp_path):
+    model = nn.Conv2d(8, 2, 3)  # as many channels as the shortest trace has steps
+    session = exported(model, (noise(1, 8, 5, 5),), tmp_path)
+    assert session.manifest.fixed_length == 8
+    assert_close(session.run(noise(3, 8, 5, 5)), model(noise(3, 8, 5, 5)))
+
+
+@pytest.mark.parametrize(("batch", "limits"), [(1, (1, 1)), (4, (2, None))])
+def test_squeezing_the_batch_away_limits_it(batch, limits, tmp_path):
+    model = Lambda(lambda m, x: x.sum(1).squeeze())
+    session = exported(model, (noise(batch, 9, 3),), tmp_path)
+    assert (session.manifest.min_batch, session.manifest.max_batch) == limits
+    assert_close(session.run(noise(limits[0], 20, 3)), model(noise(limits[0], 20, 3)))
+
+
+def test_unrolling_has_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(unrolling, "MOST_OPERATIONS", 10)
+    with pytest.raises(seqx.ExportError, match=r"(?s)one length alone.*more than 10 operations"):
+        seqx.export(Lambda(halving), (noise(1, 9, 3),), tmp_path / "m")
+
+
+@pytest.mark.parametrize(
+    "option", [{"step": True}, {"last_only": True}, {"max_length": 60}, {"synthetic": True}], ids=str
+)
+def test_a_length_that_is_meant_to_vary_is_not_fixed(option, tmp_path):
+    with pytest.raises(seqx.ExportError, match=r"(?s)one length alone.* fix"):
+        seqx.export(Lambda(halving), (noise(1, 9, 3),), tmp_path / "m", **option)
 
 
 def test_flat_token_ids_are_one_sequence(tmp_path):

@@ -35,6 +35,11 @@ def _header(model: Model, file: str, kernels: str | None) -> str:
         "max_batch": manifest.max_batch or 0,
         "min_length": manifest.min_length,
         "max_length": manifest.max_length or 0,
+        "min_batch": manifest.min_batch,
+        "length_period": manifest.length_period,
+        "takes_remainder": _array(
+            "unsigned char", map(int, map(manifest.has_remainder, range(manifest.length_period)))
+        ),
         "end_token_count": len(manifest.end_tokens),
         "end_tokens": _array("int64_t", manifest.end_tokens),
         "inputs": _table(map(_input, manifest.inputs)),

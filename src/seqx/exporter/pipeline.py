@@ -199,8 +199,6 @@ def _why_whole_only(example: Example, captured: Captured, stateless: bool) -> st
         return (
             "its length is fixed" if any(TIME.name in spec.shape for spec in example.inputs) else "it has no time axis"
         )
-    if not example.varies(BATCH.name):
-        return "its batch is fixed"
     if captured.limits.assumed:
         return f"its length must be {captured.limits.remainder_rule}"
     return _SHORT.format(1) if captured.one_step_differs else ""
@@ -250,7 +248,7 @@ def _with_state(graph: Graph, manifest: Manifest, whole_only: str) -> tuple[Grap
     if whole_only:
         return graph, _without_state(manifest, whole_only)
     try:
-        graph = run(make_stateful, graph, manifest.max_length)
+        graph = run(make_stateful, graph, manifest.max_length, None if _has_batch(graph) else manifest.min_batch)
     except NotStreamable as reason:
         return graph, _without_state(manifest, str(reason))
     states = describe.states_of(
@@ -258,6 +256,10 @@ def _with_state(graph: Graph, manifest: Manifest, whole_only: str) -> tuple[Grap
     )
     version = 2 if any(state.cache_axis != 1 or state.window for state in states) else 1
     return graph, replace(manifest, states=states, format_version=version)
+
+
+def _has_batch(graph: Graph) -> bool:
+    return any(BATCH in node.shape for node in graph.inputs)
 
 
 def _without_state(manifest: Manifest, reason: str) -> Manifest:

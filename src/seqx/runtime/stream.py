@@ -148,6 +148,7 @@ class Stream:
             if rows is None:
                 self._now = self._holding(initial_values(self._manifest, self.batch), np.zeros(self.batch, np.int64))
                 return
+            self._require_separate_rows()
             index, steps, longest = row_index(rows, self.batch), self.steps, self._now[2]
             values = self._values(capacity=longest)
             for value, initial in zip(values, initial_values(self._manifest, 1, longest), strict=True):
@@ -157,6 +158,8 @@ class Stream:
 
     def fork(self, rows: Sequence[int] | None = None) -> "Stream":
         """An independent stream that continues from here, with all rows or the given ones."""
+        if rows is not None:
+            self._require_separate_rows()
         try:
             state = self.state()
             return self.session.resume(state if rows is None else state.rows(rows))
@@ -166,6 +169,10 @@ class Stream:
     def save(self, path: PathLike) -> None:
         """Write the state to a file, for `Session.resume`."""
         self.state().save(path)
+
+    def _require_separate_rows(self) -> None:
+        if (self._manifest.fixed_batch or 1) > 1:
+            raise InputError("This model's batch is fixed, so the rows of its state cannot be told apart.")
 
     def _values(self, capacity: int) -> list[np.ndarray]:
         store, slot, _ = self._now
@@ -233,8 +240,7 @@ class Stream:
         ends = np.unique(np.append(lengths, 0)).tolist()
         for start, end in pairwise(ends):
             rows = np.flatnonzero(lengths >= end)
-            if manifest.step_batch:  # its graph has a fixed batch, which copies of real rows fill
-                rows = np.resize(rows, chunk.batch)
+            rows = np.resize(rows, manifest.fitted_batch(len(rows)))  # copies fill a batch that the graph needs
             arrays = select(manifest, chunk.arrays, slice(start, end), rows)
             require_ids(manifest, arrays)
             before = self._holding([value[rows] for value in values], steps[rows] + start, total)

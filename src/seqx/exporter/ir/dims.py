@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 
 from seqx.errors import ExportError
+from seqx.exporter.ir.periods import by_remainder
 from seqx.runtime import manifest
 
 BATCH, TIME, CAPACITY = sympy.symbols([manifest.BATCH, manifest.TIME, manifest.CAPACITY], positive=True, integer=True)
@@ -24,6 +25,7 @@ def capacity_for(window: int | None) -> sympy.Symbol:
 def tidy(size: Dim) -> Dim:
     """One spelling for each size, so that `==` compares meanings."""
     if isinstance(size, sympy.Basic) and not size.is_Symbol:
+        size = by_remainder(size, TIME)
         size = sympy.expand(size.replace(lambda part: type(part).__name__ == "FloorDiv", _with_least_offset))
         return int(size) if size.is_Integer else size
     return size

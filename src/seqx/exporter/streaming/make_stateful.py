@@ -12,12 +12,13 @@ from seqx.exporter.ir.flow import SO_FAR, Chunk, Flow, NotStreamable
 from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.streaming.expose_shifts import expose_shifts
+from seqx.exporter.streaming.fixed_rows import copy_to_rows
 from seqx.exporter.streaming.keys.read_keys import read_keys
 from seqx.exporter.streaming.separate_rows import separate_rows
 from seqx.exporter.streaming.slots import FileSlots
 
 
-def make_stateful(graph: Graph, max_length: int | None = None) -> Graph:
+def make_stateful(graph: Graph, max_length: int | None = None, fixed_batch: int | None = None) -> Graph:
     """With a `max_length`, the position is kept even if the model has no use for it."""
     graph = read_keys(expose_shifts(graph), max_length).rewrite(_rows_by_last_step)
     slots = FileSlots(graph)
@@ -32,7 +33,10 @@ def make_stateful(graph: Graph, max_length: int | None = None) -> Graph:
             raise NotStreamable(output, "gives an output that does not have one entry for each step")
     if max_length:
         slots.position()
-    return separate_rows(replace(graph.mapped(done), states=tuple(slots.states)), slots.rowless, slots.batch_within)
+    graph = replace(graph.mapped(done), states=tuple(slots.states))
+    if fixed_batch:
+        return copy_to_rows(graph, slots.rowless, fixed_batch)
+    return separate_rows(graph, slots.rowless, slots.batch_within)
 
 
 def _rows_by_last_step(node: Node) -> Node | None:

@@ -158,7 +158,7 @@ static OrtStatus *open_stream(SeqxStream *stream) {
 OrtStatus *seqx_start(const SeqxModel *model, int64_t batch, int64_t capacity, SeqxStream **stream) {
     const SeqxManifest *m = model->manifest;
     *stream = NULL;
-    REQUIRE(batch > 0 && (!m->max_batch || batch <= m->max_batch), "the model does not take this batch");
+    REQUIRE(batch >= m->min_batch && (!m->max_batch || batch <= m->max_batch), "the model does not take this batch");
     REQUIRE(!m->step_batch || batch == m->step_batch, "a step file takes only the batch that it was exported for");
     REQUIRE(*stream = malloc(sizeof **stream), "out of memory");
     **stream = (SeqxStream){model, batch, capacity, 0, m->max_length ? m->max_length : INT64_MAX, INT64_MAX, NULL, NULL};
@@ -206,6 +206,7 @@ OrtStatus *seqx_feed(SeqxStream *stream, int64_t length, const void *const *inpu
     const SeqxModel *model = stream->model;
     const SeqxManifest *m = model->manifest;
     REQUIRE(length >= (m->streamable ? 1 : m->min_length), "the chunk is too short");
+    REQUIRE(m->streamable || m->takes_remainder[length % m->length_period], "the model needs another length");
     REQUIRE(!m->step_batch || length == 1, "a step file takes one step at a time");
     REQUIRE(m->streamable || !stream->steps, "this model does not stream, so each sequence needs a new stream");
     REQUIRE(length <= stream->room - stream->steps, "the sequence is longer than the model or the cache takes");

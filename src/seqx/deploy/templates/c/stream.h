@@ -26,6 +26,8 @@ typedef struct {
     const SeqxTensor *inputs, *outputs, *states;
     int streamable;
     int64_t step_batch, max_batch, min_length, max_length; /* 0 is no limit */
+    int64_t min_batch, length_period;
+    const unsigned char *takes_remainder; /* for each length modulo the period: whether a sequence may have it */
     size_t end_token_count;
     const int64_t *end_tokens; /* the ids at which generation stops */
 } SeqxManifest;

@@ -53,9 +53,10 @@ export class Model {
   }
 
   /** A new stream at the initial state. A model that cannot stream takes one whole sequence from each. */
-  stream(batch = this.manifest.step_batch ?? 1) {
-    const { step_batch, max_batch } = this.manifest;
-    if (!Number.isInteger(batch) || batch < 1 || batch > (max_batch ?? Infinity) || batch !== (step_batch ?? batch)) {
+  stream(batch = this.manifest.step_batch ?? this.manifest.min_batch ?? 1) {
+    const { step_batch, min_batch = 1, max_batch } = this.manifest;
+    const fits = batch >= min_batch && batch <= (max_batch ?? Infinity) && batch === (step_batch ?? batch);
+    if (!Number.isInteger(batch) || !fits) {
       throw new RangeError(`This model does not take a batch of ${batch}.`);
     }
     return new Stream(this, batch);
@@ -140,6 +141,10 @@ class Stream {
     const length = Math.round(steps ** (1 / spec.shape.filter((size) => size === "time").length));
     const shortest = manifest.streamable ? 1 : manifest.min_length;
     if (!(length >= shortest)) throw new RangeError(`${spec.name} needs at least ${shortest} steps.`);
+    const { length_period: period = 1, length_remainders: remainders = [0] } = manifest;
+    if (!manifest.streamable && !remainders.includes(length % period)) {
+      throw new RangeError(`The length must leave ${remainders.join(" or ")} when divided by ${period}, and ${length} does not.`);
+    }
     if (manifest.step_batch && length > 1) throw new RangeError("A step file takes one step at a time.");
     return length;
   }
