@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from seqx.exporter.ir.dims import TIME, Dim, axes_with, is_static, quotient, tidy
-from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.dims import TIME, Dim, axes_with, is_static, mentions, quotient, tidy
+from seqx.exporter.ir.node import Node, walk_deep
 
 LOOKS_AHEAD = "looks ahead in time"
 MIXES_STEPS = f"mixes steps, so it {LOOKS_AHEAD}"
@@ -95,7 +95,7 @@ class Chunk:
     def streamed(self) -> Streamed:
         """By the op's own rule, if time bears on it."""
         node = self.whole
-        axes, has_results = axes_with(node.shape, TIME), bool(node.op.result_types(node))
+        axes, has_results = axes_with(node.shape, TIME), bool(node.op.result_types(node)) and _involves_time(node)
         if node.op.reads_length(node):
             raise self.refusal("uses the length of the whole sequence")
         if len(axes) > 1:
@@ -148,6 +148,15 @@ class Chunk:
             raise self.refusal("does not take one step for each step of the input")
         if self.flows != expected:
             raise self.refusal(f"reads the whole sequence in each step, so it {LOOKS_AHEAD}")
+
+
+def _involves_time(several: Node) -> bool:
+    """Whether an op with several results has time anywhere. A loop of fixed count on the last step has none."""
+    within = (*several.args, *walk_deep(several.op.inner))
+    sizes = [*vars(several.op).values(), *(size for shape, _ in several.op.result_types(several) for size in shape)]
+    return any(mentions(size, TIME) for size in sizes) or any(
+        axes_with(node.shape, TIME) or node.op.reads_length(node) for node in within
+    )
 
 
 def covers_chunk(length: Dim) -> bool:
