@@ -134,3 +134,14 @@ def test_a_projected_lstm_is_a_plain_one_where_that_is_cheap(units, op, tmp_path
     y, (h, c) = model(x)
     for got, want in zip(seqx.Session(tmp_path / "m").run(x.numpy()), (y, h, c), strict=True):
         assert_close(got, want)
+
+
+def test_a_loop_on_the_last_step_describes_the_sequence_so_far(tmp_path):
+    model, x = (
+        model_of([lambda m, x: m.gru(x.cumsum(1)[:, -1])[0] + m.gru(m.start.transpose(0, 1))[0][:, :1]]),
+        noise(3, 12, 5, 4),
+    )
+    seqx.export(model, (x[:, :9],), tmp_path / "m")
+    stream = seqx.Session(tmp_path / "m").stream(3)
+    stream.feed(x[:, :5])
+    assert_close(stream.feed(x[:, 5:]), model(x)[0])
