@@ -143,8 +143,8 @@ class PlaceOfExtreme(Reduction):
     def result(self, x: Node) -> Type:
         return super().result(x)[0], torch.int64
 
-    def simplified(self, x: Node) -> None:
-        return None
+    def simplified(self, x: Node) -> Node | None:
+        return None if x.rank else build.scalar(0, torch.int64)
 
     def magnifies(self, node: Node) -> Sequence[Node]:
         return node.args
