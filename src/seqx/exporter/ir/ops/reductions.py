@@ -19,6 +19,7 @@ from seqx.exporter.ir.ops.elementwise import Cast, IsNaN, Where
 from seqx.exporter.ir.ops.families import WIDER, AsIs, Computing, OnAxis
 from seqx.exporter.ir.ops.layout import Alias
 from seqx.exporter.ir.ops.leaves import Scalar
+from seqx.exporter.ir.ops.ordering import Order
 from seqx.exporter.ir.ops.unary import Exp, Log
 from seqx.exporter.ir.targets import OnnxTarget, ScriptTarget
 
@@ -70,7 +71,7 @@ class Reduction(Computing):
         return self.computed_in(torch.float64, node) if is_long else None
 
     def _has_nan(self, x: Node) -> Node:
-        return IsNaN.of(_SumOfMagnitudes(self.axes)(x))
+        return IsNaN.of(_SumOfMagnitudes(self.axes)(build.cast(x, torch.float32)))  # 1.18 lacks it in float64
 
 
 class _SumOfMagnitudes(Reduction):
@@ -150,6 +151,8 @@ class PlaceOfExtreme(Reduction):
         return node.args
 
     def mended(self, node: Node, x: Node) -> Node | None:
+        if x.dtype is torch.int64:  # ONNX Runtime 1.18 has no kernel for it
+            return Order(self.axes[0], 1, descending=isinstance(self, Argmax))(x)
         if not x.dtype.is_floating_point:
             return None
         return Where.of(self._has_nan(x), Argmax(self.axes)(IsNaN.of(x)), AsIs.of(node))
