@@ -246,3 +246,15 @@ def test_a_published_scan_and_its_form_agree_at_any_size(kind):
             got = model(tokens)[0].numpy()
         assert_close(got, model(tokens)[0])
     assert len(used) == 3
+
+
+def test_chunks_of_one_step_that_cannot_be_traced_are_traced_as_written(tmp_path):
+    def by_table(q, k, v, g, size=16):
+        parts = {i: v[:, :, i * size : (i + 1) * size].sin() for i in range(-(-v.shape[2] // size))}
+        return (torch.cat(list(parts.values()), 2),)
+
+    model, x = Mixer(by_table), noise(2, 8, 6)
+    assert "with chunks of one step" in notes_for(model)[0]
+    result = seqx.export(model, (x,), tmp_path / "m.onnx")
+    assert result.manifest.max_length <= 16 and not any("chunks of one" in note for note in result.manifest.notes)
+    assert_close(seqx.Session(result.path).run(x.numpy()), model(x))
