@@ -1,5 +1,6 @@
 """Branches on the values of tensors. Each function takes x of [batch, time, 5], and must be right on every side."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -280,12 +281,20 @@ def catches_its_own_check(x):
     return x * 1
 
 
+def catches_a_check_of_a_number(x):
+    with contextlib.suppress(AssertionError):
+        assert x.max().item() < 1e20
+        return x * 1
+    return x / 2
+
+
 REFUSED = {
     repeats_until_small: "fixed number of steps",
     stops_at_a_step: "Run every step",
     writes_through_a_name_of_one_side: "another name",
     (lambda x: x if x.max() > FAR else x[..., :2]): "different in shape",
     catches_its_own_check: "other side",
+    catches_a_check_of_a_number: "other side",
 }
 
 

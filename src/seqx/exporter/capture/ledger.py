@@ -67,8 +67,9 @@ class Ledger(TorchDispatchMode):
         self.in_branch: Callable[[], bool] = lambda: False
         self.followed: set[Call] = set()  # the reads of values that a trace has followed, whatever their answers
         self.passing: dict[Call, set[bool | None]] = {}  # of each test: its answer that does not raise, or None
+        self.reads_sizes = False  # a whole number that it read is a size, so a huge one must not be forced on it
         self.repeats_tests = False  # it asks one thing twice, so some sets of answers cannot occur, and are not traced
-        self.tests_numbers = False  # it branches on what `.item()` gave, which a real run does unseen
+        self.tests_numbers = False  # it tests what `.item()` gave, which a real run does unseen
         self._contents: WeakKeyDictionary[Any, _Contents] = WeakKeyDictionary()
         self._results: set[Call] = set()
 
@@ -96,7 +97,7 @@ class Ledger(TorchDispatchMode):
         self.followed.add(Call(user_site(), "item"))
 
     def note_test(self, passing: bool | None, is_number: bool) -> None:
-        self.tests_numbers |= is_number and passing is None
+        self.tests_numbers |= is_number
         self.passing.setdefault(Call(user_site(), "item"), set()).add(passing)
 
     def inputs(self, tensors: Iterable[Tensor]) -> None:

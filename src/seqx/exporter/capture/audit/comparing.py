@@ -322,7 +322,8 @@ def _other_answers(real: Ledger, captured: Ledger) -> Iterator[tuple[Call, tuple
     for call, entry in real.entries.items():
         for kind in set(map(type, entry.answers)) if call in captured.followed else ():
             if kind is not bool:
-                yield from ((call, (kind(value),)) for value in _EXTREMES[kind is int] if captured.tests_numbers)
+                is_forced = captured.tests_numbers and not (kind is int and captured.reads_sizes)
+                yield from ((call, (kind(value),)) for value in _EXTREMES[kind is int] if is_forced)
             elif call in captured.passing or captured.tests_numbers:
                 yield from ((call, (answer,)) for answer in (True, False) if entry.answers != {answer})
                 yield from ((call, answers) for answers in ((True, False), (False, True)))

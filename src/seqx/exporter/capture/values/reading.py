@@ -221,6 +221,7 @@ class ValueReader(Dispatcher):
                 self.plan.widen(region, "branches on a tensor's value to choose a size or an index. Use `torch.where`")
             if not whole:
                 self.refuse(READS_A_VALUE)
+            self.ledger.reads_sizes = True
             is_length = not self.running and self.real(x).item() == self.sizes.hint(TIME)
             self.plan.could_be_whole |= is_length
             if is_length and self.plan.whole_rows:
