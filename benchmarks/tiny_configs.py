@@ -24,7 +24,8 @@ _SIZES = {
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads "
     "linear_num_value_heads linear_num_heads index_n_heads swa_num_attention_heads num_experts num_local_experts "
     "n_routed_experts moe_num_experts",
-    2: "num_experts_per_token num_key_value_heads linear_num_key_heads num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts n_groups "
+    2: "num_experts_per_token "
+    "num_key_value_heads linear_num_key_heads num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts n_groups "
     "swa_num_key_value_heads num_global_key_value_heads kv_n_heads zero_expert_num",
     1: "num_expert_group n_group topk_group first_k_dense_replace num_dense_layers mamba_n_groups",
     0: "num_kv_shared_layers num_nextn_predict_layers",
@@ -43,7 +44,13 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
+    "dory": {
+        "n_input_layers": 1,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 1,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"],
+    },
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
@@ -86,7 +93,7 @@ def _shrunk(config: Any) -> dict[str, Any]:
             fields[name] = [_SMALL[name] if name in _SMALL else value[layer] for layer in layers]
         elif name in _DEPTHS and value:
             fields[name] = len(layers)
-        elif name in _SMALL and (type(value) is int and value > 0 or value is None and name in _NEEDED):
+        elif name in _SMALL and ((type(value) is int and value > 0) or (value is None and name in _NEEDED)):
             fields[name] = _SMALL[name]
         elif name.endswith("token_id") and value:
             fields[name] = value if type(value) is int and value < VOCABULARY else VOCABULARY - 1
