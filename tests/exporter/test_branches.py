@@ -176,6 +176,14 @@ def writes_some_steps(x):
 
 
 @streaming
+def grows_a_tensor(x):
+    ys = x[:, :0]
+    for x_t in x.split(1, 1):
+        ys = torch.cat([ys, x_t * 2], 1) if x_t.sum() > 0 else torch.cat([ys, -x_t], 1)
+    return ys
+
+
+@streaming
 def branches_on_the_step(x):
     h, ys = torch.zeros_like(x[:, 0]), []
     for t in range(x.shape[1]):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from seqx.exporter.capture.loops.record import role
 from seqx.exporter.capture.loops.step_lists import Watched
 from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import KEEPS_STATE
@@ -58,7 +59,8 @@ class Merger:
     def __init__(self, reader: "ValueReader", conditions: list[Node], taken: int, existing: Collection[int]) -> None:
         self._reader, self._conditions, self._taken, self._existing = reader, conditions, taken, existing
         self._done: dict[tuple[int, ...], tuple[Any, Sequence[Any]]] = {}  # so that one object stays one
-        self.integers: list[Node] = []
+        self.integers: list[Node] = []  # that it made
+        self.joined: list[Traced] = []  # of those that it merged, the ones that extend an earlier step's
 
     def merged(self, values: Sequence[Any]) -> Any:
         if all(value is values[0] for value in values):
@@ -115,6 +117,8 @@ class Merger:
             )
             if isinstance(tensor, Traced):
                 result.cell.may_be(tensor.cell)
+                node = tensor.cell.node
+                self.joined += [tensor] * (not tensor.recipe and node.is_(ops.Concat) and bool(role(node.args[0])))
         return result
 
     def _number(self, numbers: Sequence[Any]) -> Any:

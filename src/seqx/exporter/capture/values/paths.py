@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from seqx.exporter.capture.values.reading import ValueReader
 
 _MOST_PATHS = 64
-_DIFFER = "branches on a tensor's value, and its sides leave {} different in shape, type or kind. Make them alike"
+_DIFFER = (
+    "branches on a tensor's value, and its sides leave {} different in shape, type or kind. "
+    "Make them alike, or do that outside the branch"
+)
 
 
 class _Leave(BaseException):
@@ -176,6 +179,10 @@ class Paths:
         except Unmergeable:
             reader.plan.widen(self.region, _DIFFER.format("its result"))
         self.returns = self.result is not UNSET
+        # A loop lets one tensor grow by `cat` in each step. That is the merged one, and the sides' own are gone.
+        spent = {id(tensor) for tensor in merger.joined if tensor.cell.serial > self._born}
+        for loop in reader.running if spent else ():
+            loop.touched[:] = [item for item in loop.touched if id(item) not in spent]
         reader.integers |= dict.fromkeys(merger.integers, self.region)
 
     def _merge_containers(self, merger: Merger) -> None:
