@@ -17,8 +17,8 @@ from edge_tools import run
 pytestmark = pytest.mark.edge
 
 FUSED = ["ssm", "mamba2", "attention", "networks", "ssm-int8", "ssm-int4", "mamba-int4"]
-PLAIN = ["attention-step", "shift", "signal", "centre", "limited"]
-GENERATORS = ["ssm", "mamba2", "attention", "attention-step", "shift"]
+PLAIN = ["attention-step", "softmax", "softmax-step", "ring", "shift", "signal", "centre", "limited"]
+GENERATORS = ["ssm", "mamba2", "attention", "attention-step", "softmax", "ring", "shift"]
 # Checks the file of each folder, and prints the instruction set and what ran.
 CHECK = """
 import ctypes, json, sys, onnxruntime, seqx
@@ -126,6 +126,14 @@ def test_the_c_example_streams_like_pytorch_and_frees_what_it_takes(name, tmp_pa
     assert printed.startswith("PASS") and ("with kernels" in printed) == (name in FUSED)
     if name in GENERATORS:
         assert generated(folder) == greedy(name)
+
+
+def test_a_ring_in_c_outlasts_its_capacity(tmp_path):
+    folder = built("ring", "linux-x86_64", tmp_path)
+    source = folder / "generate.c"
+    source.write_text(source.read_text().replace("length + count, &stream", "11, &stream"))
+    run("make", "generate", cwd=folder)
+    assert generated(folder) == greedy("ring")
 
 
 def test_the_c_example_and_the_wheel_stop_at_an_end_token(tmp_path):

@@ -45,7 +45,7 @@ def genai_ids(folder):
     return [int(word) for word in printed.split()[3:]]
 
 
-@pytest.mark.parametrize("name", ["ssm", "mamba2", "attention", "networks", "shift", "limited"])
+@pytest.mark.parametrize("name", ["ssm", "mamba2", "attention", "softmax", "ring", "networks", "shift", "limited"])
 def test_genai_gives_pytorchs_greedy_tokens(name):
     assert genai_ids(packaged(name, "genai")) == greedy(name)
 

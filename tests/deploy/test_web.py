@@ -114,7 +114,8 @@ def test_the_page_stops_when_asked_and_explains_bad_prompts():
     assert "Type a prompt" in empty and "give ids" in words and "from 0 to 99, not 100" in large
 
 
-def test_a_batch_grows_its_caches_and_keeps_its_order_through_a_refused_chunk():
+@pytest.mark.parametrize("name", ["attention", "softmax"])
+def test_a_batch_grows_its_caches_and_keeps_its_order_through_a_refused_chunk(name):
     ids = torch.randint(100, (2, 200), generator=torch.Generator().manual_seed(0))
     chunks = [chunk.ravel().tolist() for chunk in np.split(ids.numpy(), [1, 63, 64, 65, 190], axis=1)]
     script = f"""
@@ -124,10 +125,10 @@ def test_a_batch_grows_its_caches_and_keeps_its_order_through_a_refused_chunk():
         const results = await Promise.allSettled(chunks.map((chunk) => stream.feed({{ [name]: chunk }})));
         return results.map(({{ value, reason }}) => reason?.message ?? Array.from(Object.values(value)[0].data));
     """
-    results = with_model(packaged("attention", "web"), script)
+    results = with_model(packaged(name, "web"), script)
     assert [isinstance(result, str) for result in results] == [False] * 2 + [True] * 4 + [False] * 4
     pieces = [np.reshape(result, (2, -1, 100)) for result in results if isinstance(result, list)]
-    assert_close(np.concatenate(pieces, 1), original("attention")(ids))
+    assert_close(np.concatenate(pieces, 1), original(name)(ids))
 
 
 def test_generation_ends_at_the_length_limit():

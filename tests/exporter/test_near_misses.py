@@ -75,7 +75,8 @@ def test_one_query_that_the_mask_repeats(tmp_path):
         logits = torch.where(i <= i.T, -math.inf, x[:, :, :1] @ x.mT)
         return (geometric_weights(logits) @ x)[:, 0]
 
-    export_and_compare(Lambda(forward), noise(2, 30, 4), tmp_path / "m.onnx", streams=False)
+    manifest = export_and_compare(Lambda(forward), noise(2, 30, 4), tmp_path / "m.onnx")
+    assert manifest.fused == ("model: GeometricWeights",)
 
 
 def looping(step):
