@@ -47,6 +47,9 @@ class GatherElements(Lookup, OnAxis):
     def result(self, table: Node, indices: Node) -> Type:
         return indices.shape, table.dtype
 
+    def source_axes(self, node: Node, axis: int) -> Sources:
+        return [None, axis] if axis == self.axis else super().source_axes(node, axis)
+
     def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
         table, indices = args
         return f"{table}.gather({self.axis}, {indices})"
