@@ -129,11 +129,11 @@ def test_the_c_example_streams_like_pytorch_and_frees_what_it_takes(name, tmp_pa
 
 
 def test_a_ring_in_c_outlasts_its_capacity(tmp_path):
-    folder = built("ring", "linux-x86_64", tmp_path)
+    folder = shutil.copytree(packaged("ring", "linux-x86_64"), tmp_path / "ring")
     source = folder / "generate.c"
     source.write_text(source.read_text().replace("length + count, &stream", "11, &stream"))
-    run("make", "generate", cwd=folder)
-    assert generated(folder) == greedy("ring")
+    assert "11, &stream" in source.read_text()
+    assert generated(made(folder)) == greedy("ring")
 
 
 def test_the_c_example_and_the_wheel_stop_at_an_end_token(tmp_path):
