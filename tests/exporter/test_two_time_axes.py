@@ -1,8 +1,10 @@
 """Causal computations that relate each step to every earlier one stream from a cache."""
 
+import itertools
 import math
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.nn import functional as F
 
 import seqx
 from seqx.parity.torchscript import open_session
+from seqx.runtime.slots import BoundSlots
 
 
 def heads(x, count=2):
@@ -153,6 +156,9 @@ LOOKING_AHEAD = {
     "far_ahead": lambda: hiding(lambda age: (age < 0) & (age > -50)),
     "weak_mask": lambda: hiding(lambda age: age < 0, -30.0),
     "no_visible_key": lambda: hiding(lambda age: age <= 0, -1e9),
+    "mask_from_values": lambda: attending(
+        lambda _, s, x: (s / 99 + (1 - (x[..., 0] > -9).cumprod(1))[:, None, None] * -3e38).exp()
+    ),
     "masked_too_late": lambda: attending(lambda _, scores, x: scores.softmax(-1).tril()),
     "capped_mask": lambda: attending(lambda _, s, x: s.masked_fill(age(x) < 0, -math.inf).tanh().softmax(-1)),
     "over_queries": lambda: attending(lambda _, s, x: s.masked_fill(age(x) < 0, -math.inf).softmax(-2)),
@@ -225,7 +231,7 @@ def test_shared_heads_are_cached_once_and_never_copied(tmp_path):
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     onnxruntime.InferenceSession(tmp_path / "m.onnx", options, providers=["CPUExecutionProvider"])
-    graph = pytest.importorskip("onnx").load(tmp_path / "optimised.onnx").graph
+    graph = onnx.load(tmp_path / "optimised.onnx").graph
     caches = {name for state in manifest.states if state.in_place for name in (state.past, state.present)}
     assert {node.op_type for node in graph.node if caches & set(node.input)} <= {
         "Shape",
@@ -270,6 +276,20 @@ def test_a_ring_survives_forks_and_unequal_rows(ring, feeds):
         for row, (at, length) in enumerate(zip(places, lengths, strict=True)):
             assert np.allclose(got[row, :length], want[row, at : at + length], atol=1e-4)
         places, stream = places + lengths, stream.fork() if fork else stream
+
+
+def test_a_row_of_a_ring_is_reset_and_a_failed_feed_leaves_it(ring, monkeypatch):
+    model, session = ring
+    x, stream = noise(2, 700, 12), session.stream(batch=2)
+    stream.feed(x[:, :300])
+    stream.reset(1)
+    run, calls = BoundSlots.run, itertools.count()
+    with monkeypatch.context() as patch, pytest.raises(seqx.SeqxError):
+        patch.setattr(BoundSlots, "run", lambda *args: run(*args) if next(calls) < 2 else 1 / 0)
+        stream.feed(x[:, 300:] + 1)
+    got = stream.feed(x[:, 300:320])
+    assert_close(got[:1], model(x[:1])[:, 300:320])
+    assert_close(got[1:], model(x[1:, 300:320]))
 
 
 def test_a_ring_that_is_too_small_fails(ring):

@@ -151,7 +151,8 @@ class Stream:
             self._require_separate_rows()
             index, steps, longest = row_index(rows, self.batch), self.steps, self._now[2]
             values = self._values(capacity=longest)
-            for value, initial in zip(values, initial_values(self._manifest, 1, longest), strict=True):
+            fresh = with_capacity(self._manifest, initial_values(self._manifest, 1), np.zeros(1, np.int64), longest)
+            for value, initial in zip(values, fresh, strict=True):
                 value[index] = initial
             steps[index] = 0
             self._now = self._holding(values, steps)

@@ -177,6 +177,8 @@ def _applied(node: Node, spans: list[Span]) -> Span:
     factors = spans if node.is_(ops.Mul) else spans[1:] if node.is_(ops.Div) else []
     if node.is_(ops.Add, ops.Sub, ops.Neg) or any(not factor.has_data for factor in factors):
         found = Span(*node.op.bounds(*(span[:2] for span in spans)), has_data)
+        if factors and has_data and any(not factor.has_data and not factor.is_ordinary for factor in factors):
+            return _UNKNOWN  # as in `(1 - padding) * -1e9`, where the data is no longer small beside the mask
     elif node.is_(*_INCREASING):
         found = Span(*(_computed(node, [end]) for end in spans[0].widened))
     else:

@@ -83,7 +83,9 @@ class _Reduction:
             return distances == LATER and self._masking.span(operands[0], LATER).high == -math.inf
         neutral = _NEUTRAL.get(type(mixer.op))
         spans = [self._masking.span(pairs, distances) for pairs in operands if pairs.query is not None]
-        return neutral is not None and any(s.is_masked if neutral < 0 else s.number == neutral for s in spans)
+        if neutral is None or (math.isinf(neutral) and not mixer.dtype.is_floating_point):
+            return False
+        return any(s.is_masked if neutral < 0 else s.number == neutral for s in spans)
 
     def window(self, widest: int) -> int | None:
         """How many steps a query reads, its own among them, if that is under `widest`."""
