@@ -47,7 +47,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def samples(name: str) -> Iterator[Sample]:
-    """In a seeded order. Those with an empty, sparse or complex input, or with no tensor as a result, are left out."""
+    """In a seeded order, without those that have an empty, sparse or complex input, or no result that NumPy holds."""
     op = OPS[name]
     torch.manual_seed(0)
     drawn = list(op.sample_inputs("cpu", torch.float32))
@@ -61,5 +61,5 @@ def samples(name: str) -> Iterator[Sample]:
             model, expected = Call(op.op, arguments).eval(), ()
             with suppress(RuntimeError, ValueError, TypeError, IndexError, AssertionError):
                 expected = model(*inputs)
-            if expected and all(tensor.layout is torch.strided for tensor in expected):
+            if expected and all(x.layout is torch.strided and x.dtype is not torch.bfloat16 for x in expected):
                 yield Sample(model, inputs, expected)

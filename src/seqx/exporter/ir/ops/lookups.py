@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from seqx.exporter.ir import build
-from seqx.exporter.ir.dims import Dim
+from seqx.exporter.ir.dims import Dim, product
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.ops.base import Op, Sources, Type
 from seqx.exporter.ir.ops.families import Computing, OnAxis
@@ -46,6 +46,12 @@ class Gather(Lookup):
 class GatherElements(Lookup, OnAxis):
     def result(self, table: Node, indices: Node) -> Type:
         return indices.shape, table.dtype
+
+    def simplified(self, table: Node, indices: Node) -> Node | None:
+        """One row that serves all is a plain table."""
+        row, size = build.unexpanded(table), table.shape[self.axis]
+        is_shared = product(row.shape) == size == row.shape[self.axis]
+        return build.gather(build.reshape(row, (size,)), indices, 0) if is_shared else None
 
     def source_axes(self, node: Node, axis: int) -> Sources:
         return [None, axis] if axis == self.axis else super().source_axes(node, axis)
