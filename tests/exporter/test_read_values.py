@@ -114,6 +114,7 @@ NUMBERS = {
     "float of the length": lambda x: x.sum(1) / float(x.size(1)) + int(x.shape[0]),
     "a share of the length": lambda x: x[:, : math.ceil(x.shape[1] / 4)].sum(1) + x[:, int(x.shape[1] * 0.5) :].sum(1),
     "a size that is rounded towards 0": lambda x: x[:, : int((x.shape[1] - 3) / 2) + 2].sum(1),
+    "a reflection to a whole frame": lambda x: F.pad(x.mT, (1, -torch.tensor(x.shape[1]) % 2), "reflect"),
     "sizes in tensors": pads_as_encodec,
 }
 

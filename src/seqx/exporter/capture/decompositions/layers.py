@@ -20,6 +20,10 @@ def _pad(x: Tensor, pads: list[Any], mode: str = "constant", value: Any = None) 
 
 def _extended(x: Tensor, axis: int, sides: list[Any], mode: str) -> Tensor:
     """A negative side crops: before a circular padding wraps around, and after the others have read their ends."""
+    if mode != "circular" and any(isinstance(side, torch.SymInt) and not side.node.expr.is_number for side in sides):
+        # A piece of its own would have 0 or 1 steps at some lengths, which torch would make a condition of.
+        places, last = torch.arange(x.shape[axis] + sum(sides)) - sides[0], x.shape[axis] - 1
+        return x.index_select(axis, last - (last - places.abs()).abs() if mode == "reflect" else places.clamp(0, last))
     before, after = (side if side > 0 else 0 for side in sides)
     crops = [0, 0] * (-1 - axis) + [sides[0] - before, sides[1] - after]
 
