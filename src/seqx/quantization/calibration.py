@@ -13,11 +13,12 @@ from seqx.quantization.passes import Inputs, pieces
 from seqx.runtime.session import Session
 
 _ROWS_AT_ONCE = 512
+_LOUDEST = 8  # times the power of a typical token
 
 
 class _Sum:
-    def __init__(self, full: bool) -> None:
-        self.full, self.count = full, 0
+    def __init__(self, full: bool, evened: bool) -> None:
+        self.full, self.evened, self.count = full, evened, 0
         self.total: np.ndarray | float = 0.0
         self.waiting: list[np.ndarray] = []
         self.waiting_rows = 0
@@ -37,21 +38,36 @@ class _Sum:
         if self.waiting:
             x = np.concatenate(self.waiting)
             with np.errstate(all="ignore"):
+                x = _evened(x) if self.evened else x
                 self.total += x.T @ x if self.full else np.einsum("tk,tk->k", x, x)
             self.count += len(x)
             self.waiting, self.waiting_rows = [], 0
 
 
+def _evened(x: np.ndarray) -> np.ndarray:
+    """Scales down the rows that are far larger than the rest.
+
+    In a language model a few tokens, such as the first, can be thousands of times as large as the others. The next norm
+    scales their errors down with them, and rounding that is fitted to them is poor for every other token.
+    """
+    power = np.einsum("tk,tk->t", x, x)
+    most = _LOUDEST * np.median(power[power > 0]) if (power > 0).any() else 1
+    return x * np.sqrt(most / np.maximum(power, most))[:, None]
+
+
 def observe(
-    model: ir.Model, batches: Sequence[Inputs], full: bool, scratch: Path, threads: int | None
+    model: ir.Model, batches: Sequence[Inputs], full: bool, evened: bool, scratch: Path, threads: int | None
 ) -> dict[str, Moments | None]:
-    """By the layer's name. With `full`, the products of different channels are kept too. The model is changed."""
+    """By the layer's name. The model is changed.
+
+    With `full`, the products of different channels are kept too. With `evened`, no token far outweighs the others.
+    """
     sums: dict[str, _Sum] = {}
     watched: dict[str, _Sum] = {}
     bodies = ((node, attribute) for node in model.graph.all_nodes() for attribute in node.attributes.values())
     holders = {body.as_graph(): node for node, body in bodies if body.type == ir.AttributeType.GRAPH}
     for layer in find_layers(model):
-        sums[layer.name] = _Sum(full)
+        sums[layer.name] = _Sum(full, evened)
         for first, *_ in layer.products:
             if name := _expose(first, f"watched.{len(watched)}", holders):
                 watched[name] = sums[layer.name]

@@ -17,6 +17,7 @@ from seqx.quantization.layers import Layer, find_layers
 from seqx.quantization.passes import Inputs, batch_and_length, pieces
 from seqx.quantization.precision import Plan
 from seqx.quantization.rewrite import Rewriter
+from seqx.quantization.samples import language_model
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.session import Session
 
@@ -46,7 +47,8 @@ class Candidates:
         return {owners[node] for node in seen if node in owners}
 
     def calibrate(self, batches: tuple[Inputs, ...], full: bool) -> None:
-        self._moments = observe(self.model.clone(), batches, full, self.scratch, self.threads)
+        evened = language_model(self.manifest) is not None
+        self._moments = observe(self.model.clone(), batches, full, evened, self.scratch, self.threads)
 
     def write(self, plan: Plan, record: dict[str, Any], inline: bool, path: Path) -> Manifest:
         model = self.model.clone()

@@ -7,7 +7,7 @@ import numpy as np
 
 from seqx.runtime.engine import OnnxEngine
 from seqx.runtime.inputs import read_chunk, select
-from seqx.runtime.manifest import TIME, Manifest
+from seqx.runtime.manifest import CAPACITY, TIME, Manifest, State
 from seqx.runtime.session import Session
 from seqx.runtime.state import initial_values
 from seqx.runtime.stream import raise_run_error
@@ -47,12 +47,20 @@ def pieces(
     size = 1 if manifest.step_batch else size if session.streamable else length
     for first in range(0, batch, group):
         rows = np.arange(first, first + manifest.fitted_batch(min(group, batch - first))) % batch
-        state = initial_values(manifest, len(rows), length)
+        state = initial_values(manifest, len(rows))
         for start in range(0, length, size):
+            end = min(start + size, length)
+            state = [_with_room(spec, value, end) for spec, value in zip(manifest.states, state, strict=True)]
             feeds = engine.feeds(select(manifest, inputs, slice(start, start + size), rows), state)
             try:
                 values = engine.inference.run(fetched, feeds | dict(weights or {}))
             except Exception as error:
                 raise_run_error(error)
             state = values[len(names) :]
-            yield Piece(rows, range(start, min(start + size, length)), values[: len(names)])
+            yield Piece(rows, range(start, end), values[: len(names)])
+
+
+def _with_room(spec: State, value: np.ndarray, steps: int) -> np.ndarray:
+    """Attention reads every slot of a cache, so it gets no more than it needs."""
+    widths = [(0, steps - size if name == CAPACITY else 0) for name, size in zip(spec.shape, value.shape, strict=True)]
+    return np.pad(value, widths) if CAPACITY in spec.shape else value

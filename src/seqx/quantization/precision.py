@@ -14,13 +14,15 @@ LADDER = (4, 6, 8, 16, 32)
 MOST_GROWTH = 1.5  # of the weights' bytes; beyond it, a file no longer deserves its mode's name
 
 _SMALL_SHARE = 0.06
+_LAST_SHARE = 1 / 6  # of the spare bits
 _MEAN_BITS = 5.05  # of int4: a little under what llama.cpp's Q4_0 takes
 
 
 def first_plan(layers: Sequence[Layer], mode: Mode, heads: set[str]) -> Plan:
-    """In int4, embeddings, heads and the smallest layers get 6 bits, and what room is left goes to the first layers.
+    """In int4, embeddings, heads and the smallest layers get 6 bits, and what room is left goes to the two ends.
 
-    Their errors pass through all the others, and are added to a residual stream that is still small.
+    The first layers' errors pass through all the others, and are added to a residual stream that is still small.
+    The last layers' errors reach the output directly.
     """
     sizes = Counter(layer.size for layer in layers)
     total = sum(layer.size for layer in layers)
@@ -30,10 +32,11 @@ def first_plan(layers: Sequence[Layer], mode: Mode, heads: set[str]) -> Plan:
         return 6 if layer.size in small or layer.lookups or layer.name in heads else 4
 
     plan = {layer.name: _allowed(layer, max(mode.bits, least(layer))) for layer in layers}
-    room = _MEAN_BITS * total - stored_bits(layers, plan)
-    for layer in layers:
-        if plan[layer.name] == 4 and (room := room - 2 * layer.size) >= 0:
-            plan[layer.name] = 6
+    for order, share in ((layers[::-1], _LAST_SHARE), (layers, 1)):
+        room = share * (_MEAN_BITS * total - stored_bits(layers, plan))
+        for layer in order:
+            if plan[layer.name] == 4 and (room := room - 2 * layer.size) >= 0:
+                plan[layer.name] = 6
     return plan
 
 
