@@ -128,7 +128,7 @@ MIXING = [
     x.scatter_add(1, (y > 0).long(), y); x.index_add(2, torch.tensor([1, 1]), y[..., :2], alpha=2)
     x.index_reduce(2, torch.tensor([1, 1]), y[..., :2], 'amin'); x.index_put([torch.tensor([0, 0])], y[0], True)
     F.bilinear(x.clamp(-9, 9), y.clamp(-9, 9), w(2, 6, 6), w(2)); x[0, 0, 0].max(0)[1]
-    torch.cdist(x, y[:, :3], 1); torch.searchsorted(x.nan_to_num().sort()[0], y, side="right")
+    torch.cdist(x, y[:, :3], 1); torch.searchsorted(x, y, side="right"); torch.searchsorted(x[0, :, 0], y)
     x.max(); x.amin((1, 2)); x.flatten(1).argmax(1); x[:, :9].prod(1); (x[:, :5] * 2 + 1).prod(1); x.any(())
     (x > 0).sum(2); x.var(2, correction=7); x.std(2, False); torch.var_mean(x, 2)[0]; x.norm(dim=2)
     aten.norm(x, 2, [2]); torch.linalg.vector_norm(x, dim=2, dtype=torch.float64); x.softmax(2, torch.float64)

@@ -106,6 +106,9 @@ def sample(kind, dice):
         ops.ScatterElements: lambda: ops.ScatterElements(axis, dice.choice(["none", "add", "mul"]))(
             x, given(*places, dtype=torch.int64), given(*places)
         ),
+        ops.CacheWrite: lambda: ops.CacheWrite(axis)(
+            x, given(*with_size(shape, axis, 1)), given(*shape[:axis], 1, dtype=torch.int64)
+        ),
         ops.Opaque: lambda: opaque(dice, x, axis),
         ops.Order: lambda: ops.Order(axis, dice.randint(1, 3), dice.chance())(x),
         ops.Matmul: lambda: build.matmul(x, given(*dice.choice([(), (first,)]), last, 2)),
@@ -143,7 +146,7 @@ PLAIN = [
 ]
 
 
-@each([*PLAIN, ops.Fused])
+@each([kind for kind in (*PLAIN, ops.Fused) if kind is not ops.CacheWrite])  # that one has no source axes
 def test_cutting_the_arguments_along_the_source_axes_cuts_the_result(kind):
     checked = 0
     for _, node, feeds in samples(kind):

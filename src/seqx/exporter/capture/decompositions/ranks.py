@@ -35,10 +35,18 @@ decomposes("nanmedian")(lambda *args, **options: _median(True, *args, **options)
 
 @decomposes("searchsorted")
 def _searchsorted(steps: Tensor, x: Any, out_int32: bool = False, right: bool = False, **options: Any) -> Tensor:
-    """Counts the steps that are not past each value, which for NaN is all of them."""
-    steps, x = (steps[..., None, :] if steps.dim() > 1 else steps), (x[..., None] if torch.is_tensor(x) else x)
-    is_past = steps > x if right or options.get("side") == "right" else steps >= x
-    return (~is_past).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
+    """By the bisection that PyTorch makes, so that the two also agree on steps that are not sorted."""
+    steps = steps if options.get("sorter") is None else steps.gather(-1, options["sorter"])
+    count = steps.shape[-1]
+    low = torch.zeros(x.shape if torch.is_tensor(x) else (), dtype=torch.int64)
+    high = low + count
+    for _ in range(count.bit_length() if isinstance(count, int) else 31):
+        middle = (low + high) // 2
+        inside = middle.clamp(max=count - 1)
+        step = steps.take(inside) if steps.dim() == 1 else steps.gather(-1, inside)
+        is_past = (step > x if right or options.get("side") == "right" else step >= x) | (low == high)
+        low, high = torch.where(is_past, low, middle + 1), torch.where(is_past, middle, high)
+    return low.to(torch.int32 if out_int32 else torch.int64)
 
 
 @decomposes("isin")
