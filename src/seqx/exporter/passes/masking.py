@@ -180,7 +180,8 @@ def _applied(node: Node, spans: list[Span]) -> Span:
         if factors and has_data and any(not factor.has_data and not factor.is_ordinary for factor in factors):
             return _UNKNOWN  # as in `(1 - padding) * -1e9`, where the data is no longer small beside the mask
     elif node.is_(*_INCREASING):
-        found = Span(*(_computed(node, [end]) for end in spans[0].widened))
+        low, high = (_computed(node, [end]) for end in spans[0].widened)
+        found = Span(low, high)
     else:
         found = Span(*node.op.bounds(*(span.widened for span in spans)))
     return found if found.is_ordinary or not all(span.is_ordinary for span in spans) else _DATA

@@ -83,7 +83,7 @@ class FileSlots:
     def batch_within(self, node: Node) -> tuple[int, Dim, Dim] | None:
         """The axis that holds a value's batch, and the sizes that were merged with it, before and after."""
         rows = self._rows_of(node)
-        return rows and (rows.axis, rows.outer, rows.inner)
+        return (rows.axis, rows.outer, rows.inner) if rows else None
 
     def _name(self, kind: str, module: str) -> str:
         name = f"{module}.{kind}" if module else kind

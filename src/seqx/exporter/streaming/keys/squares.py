@@ -40,7 +40,7 @@ class _Squares:
         if node.is_(ops.Softmax):
             return _softmax([piece for (piece,) in pieces], axis)
         combine = ops.Add if node.is_(ops.Matmul) else _COMBINED_BY.get(type(node.op))
-        return combine and reduce(combine.of, (rebuild(node, piece) for piece in pieces))
+        return reduce(combine.of, (rebuild(node, piece) for piece in pieces)) if combine else None
 
     @staticmethod
     def _operands(node: Node, axis: int) -> list[tuple[Node, int]]:
