@@ -62,7 +62,10 @@ class _Namespace(Namespace):
 class _DictMaker:
     """The class `dict` would also offer its methods that change a dict."""
 
-    __call__, fromkeys = staticmethod(dict), staticmethod(dict.fromkeys)
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *pairs: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*pairs, **named)
 
 
 def _to_json(
