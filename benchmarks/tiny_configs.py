@@ -8,8 +8,8 @@ VOCABULARY = 128
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size "
     "shape_vocab_size pronunciation_vocab_size encoder_hash_byte_group_vocab",
-    64: "hidden_size d_model n_embd n_embed emb_dim embedding_size embed_dim word_embed_proj_dim lru_width "
-    "input_embedding_size output_embedding_size attention_hidden_size embedding_dim",
+    64: "adapter_in_dim hidden_size d_model n_embd n_embed emb_dim embedding_size embed_dim word_embed_proj_dim "
+    "lru_width input_embedding_size output_embedding_size attention_hidden_size embedding_dim",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner dff d_inner dim_ff ffn_hidden_size "
     "shared_intermediate_size intermediate_size_mlp dense_intermediate_size feed_forward_size mlp_intermediate_size "
     "first_dense_intermediate_size shared_experts_intermediate_size mlp_only_intermediate_size",
@@ -44,18 +44,17 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "dory": {
-        "n_input_layers": 1,
-        "n_recurrent_layers": 2,
-        "n_output_layers": 1,
-        "num_hidden_layers": 4,
-        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"],
+    "dory": dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2)
+    | {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] + ["full_attention", "mlp"],
     },
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "layer_types": None, "num_hidden_layers": 5},
+    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
     "qwen4_exp_text": _SPARSE | {"indexer_compress_ratio": 4},
