@@ -8,7 +8,7 @@ VOCABULARY = 128
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size "
     "shape_vocab_size pronunciation_vocab_size encoder_hash_byte_group_vocab",
-    64: "adapter_in_dim hidden_size d_model n_embd n_embed emb_dim embedding_size embed_dim word_embed_proj_dim "
+    64: "adapter_in_dim adapter_input_size hidden_size d_model n_embd n_embed emb_dim embedding_size embed_dim word_embed_proj_dim "
     "lru_width input_embedding_size output_embedding_size attention_hidden_size embedding_dim",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner dff d_inner dim_ff ffn_hidden_size "
     "shared_intermediate_size intermediate_size_mlp dense_intermediate_size feed_forward_size mlp_intermediate_size "
@@ -47,13 +47,19 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "dory": dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2)
     | {
         "num_hidden_layers": 6,
-        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] + ["full_attention", "mlp"],
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp", "full_attention", "mlp"],
     },
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "layer_types": None, "num_hidden_layers": 5},
+    "kolibri1_1": {
+        "index_num_heads": 2,
+        "index_layers": None,
+        "kv_source_layers": None,
+        "layer_types": None,
+        "num_hidden_layers": 5,
+    },
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
