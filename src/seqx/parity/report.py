@@ -72,7 +72,7 @@ class GpuRun:
 
 
 def cause_of(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}".removesuffix(": ")
 
 
 def replay_in_words(no_replay_reason: str | None) -> str:
@@ -152,11 +152,12 @@ class Report:
         factors = [kind.removeprefix(RESCALED) for kind in kinds if kind.startswith(RESCALED)]
         kinds = [kind for kind in kinds if not kind.startswith(RESCALED)]
         kinds += [f"{RESCALED}{factors[0]} to {factors[-1]}"] if factors else []
+        ways = [f"lengths {min(lengths)} to {max(lengths)}"] * (min(lengths) < max(lengths)) + ways
         ways += [f"also on {', '.join(kinds)}"] if kinds else []
         return [
             f"Passed against {self.against} on {self.device}: the largest error is "
             f"{max(row.relative for row in rows):.1e} of the largest output, and the limit is {self.criterion}.",
-            f"Compared at batch {', '.join(map(str, batches))}; lengths {min(lengths)} to {max(lengths)}; "
+            f"Compared at batch {', '.join(map(str, batches))}; "
             f"{'; '.join(ways)}{f'; the outputs of {modules} modules' if modules else ''}.",
         ]
 

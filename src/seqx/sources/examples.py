@@ -153,7 +153,10 @@ def _token_parameter(model: nn.Module) -> str:
     names = _required(model) or list(_parameters(model))[:1] or ["tokens"]
     if len(names) > 1 or not any(map(_is_an_embedding, model.modules())):
         examples = " ".join(f"--input '{name}:float32[batch,time,SIZE]'" for name in names)
-        raise InputError(f"Cannot tell what the model takes. Give {examples} or the like, or --example INPUTS.npz.")
+        raise InputError(
+            f"Cannot tell what the model takes. Give {examples} with the axes in the model's own order, "
+            "or --example INPUTS.npz."
+        )
     return names[0]
 
 

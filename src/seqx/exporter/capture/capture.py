@@ -3,14 +3,14 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from seqx import calling
 from seqx.calling.preserving import WeightGuard
 from seqx.calling.scripts import as_python
-from seqx.errors import ExportError
+from seqx.errors import ExportError, InputError
 from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
 from seqx.exporter.capture.audit.limits import Audit
 from seqx.exporter.capture.conditions import Limits
@@ -21,6 +21,7 @@ from seqx.exporter.capture.values.assertions import enforce
 from seqx.exporter.example import Example
 from seqx.exporter.ir.rewrite import Graph
 from seqx.idioms.corrections import FIRST_OF_TIES, SETTLED
+from seqx.idioms.gradients import WITH_GRADIENTS, as_with_gradients
 from seqx.runtime.manifest import Route
 
 _ONE_AT_A_TIME = threading.RLock()  # a capture changes globals, and must find them as it left them
@@ -60,15 +61,28 @@ def capture(
     """
     with capturing(model):
         recorder = Recorder(model, example, keep, guard)
-        if unrolls:
-            recorder.loop_plan.unroll_all()
-        while True:
-            try:
-                trace, translated, audit, limits = _established(recorder, synthetic, max_length, opset)
-                break
-            except ExportError as refusal:
-                if not recorder.loop_plan.unroll_after(refusal):  # lifting a loop must not cause a refusal
-                    recorder.substitutes.withdraw(refusal)
+        try:
+            return _captured(recorder, synthetic, max_length, unrolls, opset)
+        except ExportError:
+            if recorder.gradient_askers:
+                with suppress(ExportError, InputError), as_with_gradients(model, recorder.gradient_askers):
+                    other = _captured(Recorder(model, example, keep, guard), synthetic, max_length, unrolls, opset)
+                    return replace(other, notes=(*other.notes, WITH_GRADIENTS))
+            raise
+
+
+def _captured(
+    recorder: Recorder, synthetic: bool, max_length: int | None, unrolls: bool, opset: int | None
+) -> Captured:
+    if unrolls:
+        recorder.loop_plan.unroll_all()
+    while True:
+        try:
+            trace, translated, audit, limits = _established(recorder, synthetic, max_length, opset)
+            break
+        except ExportError as refusal:
+            if not recorder.loop_plan.unroll_after(refusal):  # lifting a loop must not cause a refusal
+                recorder.substitutes.withdraw(refusal)
     graph, unchecked = enforce(translated.graph, trace.tracer.assertions)
     swaps = recorder.substitutes
     ties = [FIRST_OF_TIES] * any(call.op in SETTLED for call in trace.tracer.ledger.entries)

@@ -19,10 +19,13 @@ _LONGEST_PERIOD = 4096
 _DIVISIONS = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
     **dict.fromkeys(("Mod", "PythonMod"), np.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), np.true_divide),
 }
 NUMPY_FORMS = {
     **_DIVISIONS,
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), np.true_divide),
+    "CeilToInt": np.ceil,
+    "FloorToInt": np.floor,
+    "TruncToInt": np.trunc,
     "Max": lambda *values: reduce(np.maximum, values),
     "Min": lambda *values: reduce(np.minimum, values),
     "ToFloat": np.float64,
@@ -143,7 +146,8 @@ def sizes_where(condition: Any, symbol: sympy.Symbol, hint: int, batch: int) -> 
     others = [*range(least, least + (32 if divides_batch else 2 if divisions else 1)), 2**20]
 
     def holds(sizes: np.ndarray) -> np.ndarray:
-        answers = [function(*((sizes, other) if symbol == BATCH else (other, sizes))) for other in others]
+        with np.errstate(all="ignore"):  # a divisor such as `time // 8` is 0 at some of the sizes that are tried
+            answers = [function(*((sizes, other) if symbol == BATCH else (other, sizes))) for other in others]
         return np.broadcast_to(reduce(np.logical_and, answers), sizes.shape)
 
     constants = [min(abs(int(atom)), HUGE) for atom in condition.atoms(sympy.Integer)]  # sys.maxsize would overflow

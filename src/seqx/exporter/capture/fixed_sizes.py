@@ -99,9 +99,11 @@ class _Attempts:
             return ExportError(f"{first}\n{last}")
         if isinstance(first, InputError):
             return last
-        if isinstance(last, InputError) or str(last).partition(" ")[0] in str(first):
+        if isinstance(last, InputError):
             return first
-        return last if isinstance(first, Tied) else ExportError(f"{first}\n{last}")
+        if isinstance(first, Tied):
+            return last
+        return first if str(last).partition(" ")[0] in str(first) else ExportError(f"{first}\n{last}")
 
 
 def _failure_elsewhere(model: torch.nn.Module, example: Example, axis: str, guard: WeightGuard) -> str:

@@ -52,6 +52,7 @@ from seqx.exporter.ir import build
 from seqx.exporter.ir.dims import BATCH, TIME, bind
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.rewrite import Graph
+from seqx.idioms import gradients
 from seqx.idioms.encoders import without_shortcuts
 from seqx.models import scans
 from seqx.runtime.manifest import Route
@@ -86,7 +87,7 @@ class Recorder:
     ) -> None:
         self.example, self._model, self._keep, self._guard = example, model, keep, guard
         code = self._warm_up()
-        self.asks_if_compiling = _asks_if_compiling(code)
+        self.asks_if_compiling, self.gradient_askers = _asks_if_compiling(code), gradients.askers(code)
         self.substitutes, self._reach = Substitutes(code, model, example), Reach(code)
         self._namespaces = [*model_namespaces(code), *self.substitutes.plain_namespaces, vars(scans)]
         self._attributes, self.caches = Attributes(model), Caches()

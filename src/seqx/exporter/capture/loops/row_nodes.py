@@ -52,7 +52,11 @@ def every_row(values: Sequence[Node], count: Dim) -> Node:
     """From a value of each row that was run, that of all rows, on axis 0."""
     own = [_unmarked(value, row, count) for row, value in enumerate(values)]
     if any(node.is_(OfRow, PutRow) for node in walk(own)):
-        raise Refusal(f"joins rows of the batch that depend on each other or are out of order. {ADVICE}")
+        raise Refusal(
+            f"joins rows of the batch that depend on each other or are out of order. {ADVICE}. "
+            "If those rows are steps in time, the model takes time first: say so with the time axis 0, "
+            "or with `[time,batch,...]` in --input"
+        )
     if len(set(_with_shared_bodies(own, {}))) > 1:
         raise Refusal(f"joins rows of the batch that were treated differently. {ADVICE}")
     return for_all_rows(own[-1], count)
