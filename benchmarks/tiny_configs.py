@@ -8,7 +8,8 @@ VOCABULARY = 128
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size "
     "shape_vocab_size pronunciation_vocab_size encoder_hash_byte_group_vocab",
-    64: "adapter_in_dim adapter_input_size hidden_size d_model n_embd n_embed emb_dim embedding_size embed_dim word_embed_proj_dim "
+    64: "adapter_in_dim adapter_input_size "
+    "hidden_size d_model n_embd n_embed emb_dim embedding_size embed_dim word_embed_proj_dim "
     "lru_width input_embedding_size output_embedding_size attention_hidden_size embedding_dim",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner dff d_inner dim_ff ffn_hidden_size "
     "shared_intermediate_size intermediate_size_mlp dense_intermediate_size feed_forward_size mlp_intermediate_size "

@@ -75,9 +75,11 @@ def test_causal_mask_streams_and_its_empty_row_is_zero(hide, tmp_path):
     assert seqx.check(tmp_path / "m.onnx", model, quick=True).passed
 
 
-@pytest.mark.parametrize("hide", [lambda offsets: offsets > 0, lambda offsets: offsets.abs() > 30])
-def test_other_masks_fuse_the_weighting_alone(hide, tmp_path):
-    manifest = export_and_compare(attention(hide=hide), packed(2, 60), tmp_path / "m.onnx", streams=False)
+@pytest.mark.parametrize(
+    ("hide", "streams"), [(lambda ahead: ahead > 0, True), (lambda ahead: ahead.abs() > 30, False)]
+)
+def test_other_masks_fuse_the_weighting_alone(hide, streams, tmp_path):
+    manifest = export_and_compare(attention(hide=hide), packed(2, 60), tmp_path / "m.onnx", streams)
     assert manifest.fused == ("model: GeometricWeights",)
 
 
@@ -100,6 +102,7 @@ def test_seq_start_means_each_row_alone(format, tmp_path):
     run = seqx.Session(path).run if format == "onnx" else torch.jit.load(path)
     assert_close(np.asarray(run(x, start)), want)
     assert manifest.fused == ("model: GeometricAttention",)
+    assert manifest.max_length is None
     assert sum("seq_start" in note for note in manifest.notes) == 1
     assert seqx.check(path, Padded(), quick=True).passed
 

@@ -69,6 +69,7 @@ def every_other_step(m, x):
 
 
 STREAMING = {
+    "softmax attention": lambda m, x: F.scaled_dot_product_attention(x, m.linear(x), x, is_causal=True),
     "shift by padding": lambda m, x: x - F.pad(x, (0, 0, 1, -1)),
     "shift by cat": lambda m, x: x * torch.cat([torch.ones_like(x[:, :1]).repeat(1, 2, 1), x], 1)[:, :-2],
     "shift that repeats the first step": lambda m, x: x - torch.cat([x[:, :1], x[:, :-1]], 1),
@@ -125,12 +126,13 @@ ONE_PASS = {
     "transposed conv": channels_first(lambda m, x: F.conv_transpose1d(x, m.depthwise.weight, None, 3, 1, 2, 2)),
     "mean over time": lambda m, x: x - x.mean(1, keepdim=True),
     "scaled by the length": lambda m, x: x / x.shape[1] + x * x.shape[1] ** -0.5,
+    "evenly spaced steps": lambda m, x: x + torch.linspace(0, 1, x.shape[1])[:, None],
     "relative to the last step": lambda m, x: x - x[:, -1:],
     "write to every other step": every_other_step,
     "fractional arange": lambda m, x: x.repeat(1, 4, 1) * torch.arange(0, x.shape[1], 0.25)[:, None],
     "next step": lambda m, x: F.pad(x, (0, 0, -1, 1)),
     "two-way lstm": lambda m, x: m.two_way(x)[0],
-    "softmax attention": lambda m, x: F.scaled_dot_product_attention(x, m.linear(x), x, is_causal=True),
+    "attention to all steps": lambda m, x: F.scaled_dot_product_attention(x, m.linear(x), x),
     "transformer layer": lambda m, x: m.transformer(x),
 }
 

@@ -129,10 +129,9 @@ def test_an_einsum_of_three_is_not_planned_for_the_examples_sizes(tmp_path, monk
         planned.append([int(size) for operand in operands for size in operand.shape])
         return [(0, 1), (0, 1)], None
 
-    monkeypatch.setattr(
-        "torch.backends.opt_einsum.get_opt_einsum", lambda: SimpleNamespace(contract_path=contract_path)
-    )
-    monkeypatch.setattr("torch.backends.opt_einsum.is_available", lambda: True)
+    planning = torch.backends.opt_einsum.m  # the module behind the one with properties
+    monkeypatch.setattr(planning, "get_opt_einsum", lambda: SimpleNamespace(contract_path=contract_path))
+    monkeypatch.setattr(planning, "is_available", lambda: True)
     with torch.backends.opt_einsum.flags(enabled=True, strategy="auto"):
         manifest = exported(lambda x: torch.einsum("btd,btn,btd->btn", x, x.sin(), x.cos()), tmp_path)
     assert planned

@@ -41,11 +41,6 @@ def goes_through_numpy(m, x):
     return x + torch.from_numpy(np.cumsum(x.numpy(), 1))
 
 
-@refused("one length alone")
-def spaces_the_steps_evenly(m, x):
-    return x + torch.linspace(0, 1, x.shape[1])[:, None]
-
-
 @refused("early")
 def breaks(m, x):
     for t in range(x.shape[1]):

@@ -154,7 +154,7 @@ def test_a_model_in_two_files_is_whole_wherever_its_replacement_stops(renames, t
     seqx.export(older, (x,), path)
     allowed = iter([rename] * renames)
     monkeypatch.setattr(Path, "replace", lambda *names: next(allowed)(*names))
-    with contextlib.suppress(StopIteration, RuntimeError):
+    with contextlib.suppress(seqx.ExportError):
         seqx.export(newer, (x,), path)
     assert_close(seqx.Session(path).run(x.numpy()), (older if renames < 2 else newer)(x))
     assert renames < 4 or sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]

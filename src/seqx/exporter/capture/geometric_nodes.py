@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqx.exporter.capture.location import user_site
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.ir import build, ops
@@ -33,6 +34,7 @@ def attend_node(tracer: Tracer, *args: Any, **kwargs: Any) -> Tensor:
 def row_by_row(tracer: Tracer, name: str, function: FunctionType, *args: Any, **kwargs: Any) -> Tensor:
     """Trace the function on one row, then give what it did to every row."""
     rows = {}
+    tracer.ledger.visited.add(user_site())  # where a real run cuts the rows apart
 
     def one_row(value: Any) -> Any:
         if not isinstance(value, Tensor) or (node := tracer.read(value)).shape[:1] != (BATCH,):

@@ -89,7 +89,7 @@ class Fused(Whole):
     def _side_by_side(self, chunk: Chunk) -> Sources:
         """Where time is among the rows or channels of a scan or an attention along another axis: that axis of each."""
         inputs, sizes = self.signature.inputs, self.sizes(chunk.whole.args)
-        for name in ("batch", "channels"):
+        for name in ("batch", "channels") if self.signature.state else ("batch",):  # a norm mixes its channels
             if mentions(sizes.get(name), TIME) and all(name in tensor.axes for tensor in self.signature.outputs):
                 return [tensor.axes.index(name) if name in tensor.axes else None for tensor in inputs]
         return None
