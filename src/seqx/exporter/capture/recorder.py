@@ -36,6 +36,7 @@ from seqx.exporter.capture.location import Site, error_line
 from seqx.exporter.capture.loops.lift_loops import lift_loops
 from seqx.exporter.capture.loops.plan import LoopPlan
 from seqx.exporter.capture.loops.python_state import Reach
+from seqx.exporter.capture.loops.reserved_lists import reserving_lists
 from seqx.exporter.capture.loops.steps import LoopRunner
 from seqx.exporter.capture.loops.while_loops import capturing_while_loops
 from seqx.exporter.capture.packing.parts import PackedPart
@@ -162,6 +163,7 @@ class Recorder:
         with ExitStack() as stack:
             stack.callback(self._attributes.restore)
             stack.enter_context(runner.lists)
+            stack.enter_context(reserving_lists(runner))
             stack.enter_context(capturing_while_loops(runner))
             stack.enter_context(torch.backends.opt_einsum.flags(enabled=False))  # its planner fixes the sizes
             stack.enter_context(tracer.sizes.installed())

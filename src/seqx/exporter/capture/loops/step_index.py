@@ -142,7 +142,8 @@ class Step:
         # Not through `refuse`, which is final: PyTorch's argument parser tries this before it tries `Interceptor`.
         raise ExportError(
             f"{self.tracer.origin('')} needs the step index as a Python number (for a list, a slice, or `math`). "
-            "Index tensors with it, as in `x[:, t]`, or compute with it as with a tensor. For a list, use `ys[-1]`."
+            "Index tensors with it, as in `x[:, t]`, or compute with it as with a tensor. "
+            "Fill a list with `append`, and read its last item as `ys[-1]`."
         )
 
     __int__ = __float__ = __hash__ = __index__

@@ -28,7 +28,7 @@ class Missing:
     cut_to: tuple[int, str] | None = None  # the model kept only its last items, which `ys[-1]` cannot tell
 
 
-def _set_type(value: Any, kind: type) -> None:
+def set_type(value: Any, kind: type) -> None:
     """`value.__class__ = kind`, which Python refuses for its own types. The subclasses add no fields."""
     ctypes.c_void_p.from_address(id(value) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)).value = id(kind)
 
@@ -58,7 +58,7 @@ class StepLists:
 
     def __exit__(self, kind: type | None, *error: Any) -> None:
         for items, _ in self._watched.values():
-            _set_type(items, items.plain)
+            set_type(items, items.plain)
         del Watched.lists
         for site, doubt in self.tracer.doubts.items():
             if site in self._fatal and kind is None:
@@ -77,8 +77,8 @@ class StepLists:
         return self._watched.get(id(items), (None, Missing()))[1]
 
     def watch(self, items: Any, missing: Missing) -> Any:
-        if type(items) in _WATCHED and missing.per_step and len(items):
-            _set_type(items, _WATCHED[type(items)])
+        if type(items) in WATCHED and missing.per_step and len(items):
+            set_type(items, WATCHED[type(items)])
         if isinstance(items, Watched):
             self._watched[id(items)] = items, missing
         elif missing.per_step:
@@ -284,4 +284,4 @@ def _watched_kind(plain: type) -> type:
     return type(plain.__name__, (base, plain), {**methods, "__slots__": (), "__hash__": plain.__hash__, "plain": plain})
 
 
-_WATCHED = {plain: _watched_kind(plain) for plain in (list, tuple, deque)}
+WATCHED = {plain: _watched_kind(plain) for plain in (list, tuple, deque)}
