@@ -112,6 +112,7 @@ def sample(kind, dice):
         ops.Opaque: lambda: opaque(dice, x, axis),
         ops.Order: lambda: ops.Order(axis, dice.randint(1, 3), dice.chance())(x),
         ops.Matmul: lambda: build.matmul(x, given(*dice.choice([(), (first,)]), last, 2)),
+        ops.Routed: lambda: ops.Routed(True)(x, given(first, second, 1, dtype=torch.int64), given(2, last, 3)),
         ops.LayerNorm: lambda: ops.LayerNorm(0.1)(x, given(last), given(last)),
         ops.Conv: lambda: ops.Conv((axis + 1,), ((2, axis),), (2,), 1)(x, given(2, second, 2), given(2)),
         ops.ConvTranspose: lambda: ops.ConvTranspose((2,), ((1, axis),), (1,), 1)(x, given(second, 2, 2), given(2)),

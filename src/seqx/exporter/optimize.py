@@ -3,6 +3,9 @@
 from seqx.exporter.ir.ops import Body
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.absorb_epilogues import absorb_epilogues
+from seqx.exporter.passes.experts.choose_experts import choose_experts
+from seqx.exporter.passes.experts.route_products import route_products
+from seqx.exporter.passes.experts.undo_selections import undo_selections
 from seqx.exporter.passes.fold_positions import fold_positions
 from seqx.exporter.passes.fuse_attention import fuse_attention, fuse_weights
 from seqx.exporter.passes.fuse_conv import fuse_conv
@@ -19,6 +22,7 @@ from seqx.exporter.stages import run, run_all
 
 def optimize(graph: Graph, kernels: bool) -> Graph:
     """Without `kernels`, the only fused ops are those that TorchScript has a version of: attention and recurrences."""
+    graph = run_all(graph, undo_selections, route_products, choose_experts)
     graph = run_all(graph, fold_positions, trim_padding, fuse_stick_breaking, fuse_attention, fuse_log_scan)
     if kernels:
         graph = run_all(graph, fuse_weights, fuse_conv)

@@ -46,6 +46,7 @@ class Dispatcher(Counting):
         if name in VALUE_READERS:
             return []
         is_known = func.namespace in ("aten", "prims") and (name in MOVING or not _is_complex(args))
+        is_known |= (func.namespace, name) == ("transformers", "grouped_mm_fallback")
         has_out = any(parameter.is_out for parameter in func._schema.arguments)
         forms: list[Callable[..., Any]] = []
         if is_known and name in DECOMPOSITIONS and not has_out:

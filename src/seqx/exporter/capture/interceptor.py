@@ -19,13 +19,14 @@ from seqx.exporter.capture.sized_pooling import is_sized_pooling, sized_pooling
 from seqx.exporter.capture.sizes import SYMBOLIC
 from seqx.exporter.capture.tensors import Traced
 from seqx.exporter.capture.tracer import READS_A_VALUE
+from seqx.exporter.capture.values.members import Members
 from seqx.exporter.capture.values.numbers import Number, held_by
 from seqx.exporter.capture.values.reading import ValueReader
 from seqx.exporter.ir import build
 from seqx.exporter.ir.dims import BATCH, is_static
 
 _MEASURES = frozenset({"get_shape", "size", "numel", "len", "getitem", "narrow", "split", "unfold", "tril", "triu"})
-_MOST_LISTED = 64
+_MOST_LISTED = 512
 _CONVERSIONS = (torch.Tensor.__int__, torch.Tensor.__float__)
 
 
@@ -66,6 +67,9 @@ class Interceptor(StepIndexing, TorchFunctionMode):
         self.tracer.ledger.visited.add(user_site())
         for loop in self.tracer.running if name in _MEASURES and args and isinstance(args[0], Traced) else ():
             loop.measured.add(args[0].cell.node)
+        is_listing = name == "tolist" or (name == "unbind" and args[1:] in ((), (0,)) and not kwargs)
+        if is_listing and (members := Members.of(self._reader, args[0], name == "tolist")) is not None:
+            return members
         if name == "tolist" and (numbers := self._numbers_in(*args)) is not None:
             return numbers
         if name in ("numpy", "tolist", "array", "format"):

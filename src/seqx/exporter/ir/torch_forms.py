@@ -56,3 +56,14 @@ def checked(x: Tensor, valid: Tensor, message: str) -> Tensor:
     if not bool(valid.all()):
         raise RuntimeError(message)
     return x
+
+
+def routed(x: Tensor, ids: Tensor, matrices: Tensor) -> Tensor:
+    rows, choices = x.reshape(ids.numel(), x.shape[-1]), ids.flatten()
+    result = rows.new_zeros([rows.shape[0], matrices.shape[2]])
+    experts: list[int] = torch.unique(choices).tolist()
+    for expert in experts:
+        if expert < matrices.shape[0]:
+            own = (choices == expert).nonzero().flatten()
+            result.index_copy_(0, own, rows[own] @ matrices[expert])
+    return result.reshape(list(x.shape[:-1]) + [matrices.shape[2]])  # noqa: RUF005 (TorchScript cannot unpack a shape)

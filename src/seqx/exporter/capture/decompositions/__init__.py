@@ -9,6 +9,7 @@ from seqx.exporter.capture.decompositions import (
     attention,
     counts,
     elementwise,
+    experts,
     layers,
     lookups,
     matrices,

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from seqx.exporter.capture.decompositions.registry import current_tracer, decomposes
+from seqx.exporter.ir.places import key_count
 
 aten = torch.ops.aten
 
@@ -41,7 +42,15 @@ def _bincount(ids: Tensor, weights: Tensor | None = None, minlength: int = 0) ->
     weights = (
         torch.ones_like(ids) if weights is None else weights if weights.dtype is torch.float32 else weights.double()
     )
-    return weights.new_zeros(counted(F.pad(ids + 1, (1, 0), value=minlength).amax())).scatter_add(0, ids, weights)
+    is_enough = (_kinds_of(ids) or minlength + 1) <= minlength
+    size = minlength if is_enough else counted(F.pad(ids + 1, (1, 0), value=minlength).amax())
+    return weights.new_zeros(size).scatter_add(0, ids, weights)
+
+
+def _kinds_of(ids: Tensor) -> int | None:
+    """How many values it can hold, if those are places on an axis."""
+    with (tracer := current_tracer()).building(tracer.ledger.running):
+        return key_count(tracer.read(ids))
 
 
 def repeated_places(repeats: Tensor, total: Any = None) -> Tensor:
@@ -68,6 +77,13 @@ def _unique(x: Tensor, dim: int | None, sort: bool, with_inverse: bool, with_cou
 
 @decomposes("_unique2")
 def _unique_sorted(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    if not (return_inverse or return_counts) and (kinds := _kinds_of(x)):  # a form that a loop can run over
+        nothing = x.new_zeros(0, dtype=torch.int64)
+        return (
+            (x[..., None] == torch.arange(kinds)).any(list(range(x.dim()))).nonzero()[:, 0].to(x.dtype),
+            nothing,
+            nothing,
+        )
     return _unique(x, None, True, return_inverse, return_counts)
 
 

@@ -6,6 +6,7 @@ A lowering gets nodes for tensors and formulas for sizes. The tracer casts its r
 from seqx.exporter.capture.lowerings import (
     arithmetic,
     convolutions,
+    experts,
     interpolation,
     layers,
     lookups,
@@ -20,6 +21,7 @@ __all__ = [
     "PROMOTING",
     "arithmetic",
     "convolutions",
+    "experts",
     "interpolation",
     "layers",
     "lookups",

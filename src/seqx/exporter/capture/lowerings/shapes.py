@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import sympy
@@ -146,7 +147,12 @@ def _split(x: Node, sizes: Any, dim: int = 0) -> list[Node]:
     if not isinstance(sizes, list | tuple):
         total = _fixed(x.shape[dim])
         sizes = [min(sizes, total - start) for start in range(0, total, sizes)]
-    holds(sympy.Eq(sum(sizes), x.shape[dim]))
+    if depends_on_values(total := sum(sizes)):  # so that the parts, joined again, have the size of the whole
+        adds_up = ops.Eq.of(build.scalar(total, torch.int64), x.shape[dim])
+        x = ops.Checked("the sizes of a split must add up to the size of its tensor")(x, adds_up)
+        starts = [sum(sizes[:place]) for place in range(len(sizes))]
+        return [build.narrow(x, dim % x.rank, *ends) for ends in pairwise([*starts, x.shape[dim]])]
+    holds(sympy.Eq(total, x.shape[dim]))
     return [_narrow(x, dim, sum(sizes[:place]), size) for place, size in enumerate(sizes)]
 
 

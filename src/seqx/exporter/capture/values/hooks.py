@@ -15,6 +15,7 @@ from seqx.calling.namespaces import is_model_code
 from seqx.exporter.capture.location import user_line
 from seqx.exporter.capture.loops.step_index import Step
 from seqx.exporter.capture.sizes import SYMBOLIC
+from seqx.exporter.capture.values.members import Turn, Turns
 from seqx.exporter.capture.values.numbers import FORMS, Number, compute, held_by, is_number
 from seqx.exporter.capture.values.paths import Paths
 from seqx.exporter.capture.values.reading import ValueReader
@@ -24,13 +25,18 @@ _CONVERSIONS = {"__int__", "__float__", "__index__", "__ceil__", "__floor__"}
 
 
 class Hooks:
-    """The rewritten code calls `paths`, `value` and `call`."""
+    """The rewritten code calls `paths`, `turns`, `value` and `call`."""
 
     def __init__(self, reader: ValueReader) -> None:
         self._reader, self._regions = reader, {number: region for region, number in reader.plan.regions.items()}
 
     def paths(self, number: int, names: tuple[str, ...]) -> Paths:
         return Paths(self._reader, self._regions[number], sys._getframe(1), names)
+
+    def turns(self, items: Any) -> Iterator[Turn]:
+        with patch.object(self._reader.plan, "asks_for_turns", True):
+            found = iter(items)
+        return found if isinstance(found, Turns) else map(Turn, found)
 
     def value(self, number: int, expression: Callable[[], Any]) -> Any:
         paths = Paths(self._reader, self._regions[number], sys._getframe(1), ())

@@ -37,6 +37,7 @@ class ValuePlan:
         self._serial = 0
         self.whole_rows = False  # a size that is read from a tensor, and is the example's length, must be the length
         self.could_be_whole = False
+        self.asks_for_turns = False  # a rewritten `for` statement is starting
         self.reason = ""  # why the latest branch is not in the narrowest region
 
     def region_here(self) -> Region:
@@ -51,6 +52,12 @@ class ValuePlan:
                     self._start_again()
                 self.reason = self.reason or self._too_narrow[region]
         raise Refusal(self.reason or _NO_SOURCE)
+
+    def take_turns(self, region: Region) -> NoReturn:
+        if region in self._too_narrow or region in self.regions:
+            raise Refusal(self._too_narrow.get(region) or _NO_SOURCE)
+        self.regions[region] = self._serial = self._serial + 1
+        self._start_again()
 
     def widen(self, region: Region, reason: str = "") -> NoReturn:
         self._too_narrow[region] = reason

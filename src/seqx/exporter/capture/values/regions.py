@@ -16,10 +16,10 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
 class Region(NamedTuple):
-    """An expression, a statement, or a statement with the rest of its block."""
+    """An expression, a statement, a statement with the rest of its block, or one turn of a `for` loop."""
 
     site: Site
-    kind: Literal["expression", "statement", "rest"]
+    kind: Literal["expression", "statement", "rest", "turn"]
 
 
 def source_of(file: str) -> str:
@@ -60,10 +60,10 @@ def regions_around(frame: FrameType) -> Iterator[Region]:
         if is_body or getattr(parent, "elt", None) is node:
             yield Region(site, "expression")
         elif isinstance(node, ast.stmt):
-            if _can_repeat([node], ends_a_step=False):
+            if can_repeat([node], ends_a_step=False):
                 yield Region(site, "statement")
             block = parent.body if isinstance(parent, (ast.FunctionDef, *LOOPS)) else []
-            if node in block and _can_repeat(block[block.index(node) :], ends_a_step=isinstance(parent, LOOPS)):
+            if node in block and can_repeat(block[block.index(node) :], ends_a_step=isinstance(parent, LOOPS)):
                 yield Region(site, "rest")
         if isinstance(parent, _SCOPES):
             return
@@ -77,7 +77,7 @@ def in_scope(nodes: Iterable[ast.AST], closed: tuple[type[ast.AST], ...] = ()) -
             yield from in_scope(ast.iter_child_nodes(node), closed)
 
 
-def _can_repeat(statements: list[ast.stmt], ends_a_step: bool) -> bool:
+def can_repeat(statements: list[ast.stmt], ends_a_step: bool) -> bool:
     """Whether they can be put in a loop of their own, which would catch a `break` or a `continue`."""
     jumps = (ast.Break,) if ends_a_step else (ast.Break, ast.Continue)
     if any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in in_scope(statements)):

@@ -31,6 +31,11 @@ while True:
 if {paths}.returns:
     return {paths}.result
 """
+_TURNS = """
+for __seqx_turn_{number}__ in {hooks}.turns():
+    if __seqx_turn_{number}__.is_taken(__seqx_{number}__):
+        _ = __seqx_turn_{number}__.value
+"""
 
 
 def recompiled(file: str, regions: Mapping[Region, int], calls: Collection[Site]) -> list[CodeType]:
@@ -71,6 +76,8 @@ class _Rewriter(ast.NodeTransformer):
             wrapper = _parse(f"{HOOKS}.value({number}, lambda: None)", node)[0].value
             wrapper.args[1].body = node
             return wrapper
+        if isinstance(node, ast.For) and (number := self._regions.get(Region(site, "turn"))) is not None:
+            return _in_turns(node, number)
         return node
 
     def _block(self, block: list[ast.stmt]) -> list[ast.stmt]:
@@ -92,6 +99,16 @@ def _repeated(body: list[ast.stmt], number: int | None) -> list[ast.stmt]:
     loop.body[-1].body = [_Returns(paths).visit(statement) for statement in body]
     loop.body[:1] = _parse(restore, first)
     return [start, loop, *_parse(restore, first), leave]
+
+
+def _in_turns(loop: ast.For, number: int) -> ast.For:
+    """Each turn is a region, which runs only where its item is listed."""
+    (new,) = _parse(_TURNS.format(hooks=HOOKS, number=number), loop)
+    (branch,) = new.body
+    new.iter.args, new.orelse, branch.body[0].targets = [loop.iter], loop.orelse, [loop.target]
+    branch.body += loop.body
+    new.body = _repeated([branch], number)
+    return new
 
 
 class _Returns(ast.NodeTransformer):

@@ -70,6 +70,7 @@ from seqx.exporter.ir.ops.reductions import (
     Sum,
 )
 from seqx.exporter.ir.ops.resizing import Resize
+from seqx.exporter.ir.ops.routed import Routed
 from seqx.exporter.ir.ops.sliding import AveragePool, Conv, Convolution, ConvTranspose, MaxPool, Pool, Sliding
 from seqx.exporter.ir.ops.unary import (
     Abs,
