@@ -116,7 +116,15 @@ def reverse_sums(_, scores, x):
     return gates * (-gates.flip(-1).cumsum(-1).flip(-1)).exp()
 
 
+def segment_sums(_, scores, x):
+    rates = -x[..., :2].mT.exp()[..., None].expand(-1, -1, -1, x.shape[1])
+    return scores * rates.masked_fill(age(x) <= 0, 0).cumsum(-2).masked_fill(age(x) < 0, -math.inf).exp()
+
+
 STREAMING = {
+    "segment_sums": lambda: attending(segment_sums),
+    "log_softmax": lambda: attending(lambda _, s, x: s.masked_fill(age(x) < 0, -math.inf).log_softmax(-1).exp()),
+    "sums_by_a_triangle": lambda: attending(lambda _, s, x: (s.sigmoid().tril() @ (age(x) > 0).float()).tanh()),
     "fused_call": lambda: Lambda(lambda _, x: merged(F.scaled_dot_product_attention(*heads(x), is_causal=True))),
     "boolean_mask": lambda: Lambda(lambda _, x: merged(F.scaled_dot_product_attention(*heads(x), age(x) >= 0))),
     "grouped": lambda: Lambda(grouped, narrow=nn.Linear(12, 8)),

@@ -21,7 +21,17 @@ def kinds_under(family):
 KINDS = sorted(kinds_under(ops.Op), key=lambda kind: kind.__name__)
 STORED = {ops.Input, ops.Variable, ops.Constant}  # a writer gives them their values
 # These are gone when the pass that meets them ends.
-SHORT_LIVED = {ops.Captured, ops.Take, ops.Put, ops.OfRow, ops.PutRow, ops.Group, ops.Keys, ops.KeyPositions}
+SHORT_LIVED = {
+    ops.Captured,
+    ops.Take,
+    ops.Put,
+    ops.OfRow,
+    ops.PutRow,
+    ops.Group,
+    ops.Keys,
+    ops.KeyPositions,
+    ops.SumOfLater,
+}
 NEVER_ASKED = {
     "result": set(),
     "source_axes": set(),

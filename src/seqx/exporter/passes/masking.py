@@ -20,7 +20,6 @@ from seqx.exporter.passes.pairs import (
     corner_of_table,
     has_two_times,
     mixed_axis,
-    summed_from_the_end,
     weighting_of,
 )
 
@@ -119,8 +118,8 @@ class Masking:
             return _ZERO if self.span(pairs._replace(node=node.args[0]), distances).is_masked else _EITHER
         if weighting_of(node) and mixed_axis(node) == pairs.key:
             return _ZERO if self.span(pairs._replace(node=node.args[0]), distances).high == -math.inf else _EITHER
-        if (summed := summed_from_the_end(pairs)) and distances[0] == -math.inf:
-            return _ZERO if self.span(summed, distances).number == 0 else _DATA
+        if node.is_(ops.SumOfLater) and mixed_axis(node) == pairs.key and distances[0] == -math.inf:
+            return _ZERO if self.span(pairs._replace(node=node.args[0]), distances).number == 0 else _DATA
         if not (has_two_times(node) or node.is_(ops.Elementwise, ops.Alias)) or not (parts := pairs.parts()):
             return _DATA
         if node.is_(ops.Matmul, ops.Sum) and mixed_axis(node) is None:

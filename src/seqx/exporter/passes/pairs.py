@@ -51,7 +51,7 @@ def mixed_axis(node: Node) -> int | None:
         return summed if any(map(has_two_times, node.args)) and summed in axes_with(node.args[0].shape, TIME) else None
     if weighting_of(node):
         return node.rank - 1 if node.shape[-2:] == (TIME, TIME) else None
-    reduction, along = node.as_(ops.Reduction), node.as_(ops.AlongAxis)
+    reduction, along = node.as_(ops.Reduction), node.as_(ops.AlongAxis) or node.as_(ops.SumOfLater)
     if not (reduction or along) or not has_two_times(node.args[0]):
         return None
     axes = reduction.axes if reduction else (along.axis,) if along else ()

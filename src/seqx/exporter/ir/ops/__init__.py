@@ -23,7 +23,7 @@ from seqx.exporter.ir.ops.binary import (
     Remainder,
     Sub,
 )
-from seqx.exporter.ir.ops.caches import CacheWrite, KeyPositions, Keys
+from seqx.exporter.ir.ops.caches import CacheWrite, KeyPositions, Keys, SumOfLater
 from seqx.exporter.ir.ops.capturing import AtStep, Captured, OfRow, Put, PutRow, Take
 from seqx.exporter.ir.ops.checks import Checked
 from seqx.exporter.ir.ops.counts import AfterCounts, Count, Nonzero

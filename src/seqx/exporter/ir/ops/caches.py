@@ -12,6 +12,7 @@ from seqx.exporter.ir.dims import TIME, Dim, capacity_for, with_size
 from seqx.exporter.ir.flow import MIXES_STEPS, Chunk, Flow, Streamed
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.ops.base import Op, Sources, Type, Whole
+from seqx.exporter.ir.ops.families import OnAxis
 from seqx.exporter.ir.targets import OnnxTarget, ScriptTarget
 
 
@@ -73,3 +74,18 @@ class KeyPositions(Whole):
         capacity, last = capacity_for(self.window), build.narrow(chunk.args[0], 0, TIME - 1, TIME)
         age = ops.Remainder.of(ops.Sub.of(last, build.iota(capacity)), capacity)
         return Streamed(ops.Sub.of(last, age), None)
+
+
+class SumOfLater(OnAxis):
+    """For each entry along the axis, the sum of those after it. It lives only until its keys are read from a cache."""
+
+    with_own: bool
+
+    def result(self, x: Node) -> Type:
+        return x.shape, x.dtype
+
+    def in_plain_ops(self, x: Node) -> Node:
+        """Its own entry is left out by a shift. A subtraction would cancel digits, and make NaN of an infinity."""
+        flip = ops.Flip(self.axis)
+        terms = flip(x) if self.with_own else build.pad(flip(x), self.axis, 1, 0)
+        return flip(build.narrow(ops.Cumsum(self.axis)(terms), self.axis, 0, x.shape[self.axis]))

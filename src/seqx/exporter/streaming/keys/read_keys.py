@@ -20,10 +20,10 @@ from seqx.exporter.passes.pairs import (
     corner_of_table,
     has_two_times,
     mixed_axis,
-    summed_from_the_end,
     weighting_of,
 )
 from seqx.exporter.streaming.keys.shared_heads import product_by_groups
+from seqx.exporter.streaming.keys.spellings import respelled
 from seqx.exporter.streaming.keys.squares import make_square
 
 _WIDEST_WINDOW = 2**19
@@ -46,7 +46,7 @@ def read_keys(graph: Graph, max_length: int | None) -> Graph:
             masking.peaks[node.args[0]] = result
         return result
 
-    return make_square(graph).rewrite(rule)
+    return make_square(graph.rewrite(lambda node: respelled(node, masking))).rewrite(rule)
 
 
 class _Reduction:
@@ -70,14 +70,14 @@ class _Reduction:
             node = pairs.node
             if len(axes_with(node.shape, TIME)) > 2 or {node.shape[pairs.query], node.shape[pairs.key]} != {TIME}:
                 raise NotStreamable(node, _CANNOT_FOLLOW)
-            if (summed := summed_from_the_end(pairs)) or (mixed_axis(node) == pairs.key and not node.is_(ops.Matmul)):
-                pending.append(summed or pairs._replace(node=node.args[0]))
+            if mixed_axis(node) == pairs.key and not node.is_(ops.Matmul):
+                pending.append(pairs._replace(node=node.args[0]))
                 yield node, pending[-1:]
             else:
                 pending += pairs.parts() or ()
 
     def _ignores(self, mixer: Node, operands: list[Pairs], distances: Distances) -> bool:
-        if mixer.is_(ops.Cumsum, ops.Flip):  # these go by the order of the slots, which a ring does not keep
+        if mixer.is_(ops.Cumsum, ops.SumOfLater):  # these go by the order of the slots, which a ring does not keep
             return distances == LATER and (mixer.is_(ops.Cumsum) or self._masking.span(operands[0], LATER).number == 0)
         if weighting_of(mixer):
             return distances == LATER and self._masking.span(operands[0], LATER).high == -math.inf
@@ -91,7 +91,7 @@ class _Reduction:
         """How many steps a query reads, its own among them, if that is under `widest`."""
         mixers = list(self._mixers())
         for mixer, operands in reversed(mixers):
-            if type(mixer.op) not in (*_NEUTRAL, ops.Cumsum, ops.Flip):
+            if type(mixer.op) not in (*_NEUTRAL, ops.Cumsum, ops.SumOfLater):
                 raise NotStreamable(mixer, _CANNOT_FOLLOW)
             if not self._ignores(mixer, operands, LATER):
                 raise NotStreamable(mixer, f"has no mask that is known to hide every later step, so it {LOOKS_AHEAD}")
@@ -197,8 +197,8 @@ class _Reduction:
         parts = pairs.parts()
         if pairs.query is None and not (parts and (is_positional or node.is_(ops.Expand))):
             return self._cached(node, key, kind)
-        if summed := summed_from_the_end(pairs):
-            return ops.Flip(key)(ops.Cumsum(key)(ops.Flip(key)(self._masked(node, summed))))
+        if (sums := node.as_(ops.SumOfLater)) and sums.axis == key:
+            return sums.in_plain_ops(self._masked(node, pairs._replace(node=node.args[0])))
         if (weighting := weighting_of(node)) and mixed_axis(node) == key:
             return self._weighed(weighting, self._masked(node, pairs._replace(node=node.args[0])))
         if node.is_(ops.AlongAxis) and mixed_axis(node) == key:
