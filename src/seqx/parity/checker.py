@@ -154,6 +154,8 @@ class _Check:
         notes = self.report.notes
         if judge.used_float64:
             notes.append(_FLOAT64_NOTE)
+        if judge.reversed_ties:
+            notes.append("Some scores tie but for rounding. The file agrees with the original that ranks them its way.")
         if judge.unsettled:
             notes.append(
                 f"On {', '.join(judge.unsettled)}, the original overflows or its own rounding moves some outputs. "

@@ -28,7 +28,8 @@ class Judge:
         self._exact: dict[Probe, Sequence[np.ndarray] | None] = {}
         self._envelopes: dict[Probe, Envelope] = {}
         self.own_rounding = 0.0  # of the original, measured only where a comparison fails
-        self.used_float64 = False
+        self.used_float64 = self.reversed_ties = False
+        self._retied: dict[Probe, Sequence[np.ndarray] | None] = {}
         self.unsettled: dict[str, None] = {}  # the kinds of input on which some outputs have no one right value
 
     def __call__(self, got: np.ndarray, probe: Probe, index: int) -> Difference:
@@ -37,10 +38,29 @@ class Judge:
             return difference
         if probe.kind:
             return self._beyond_conditioning(got, probe, index)
-        if difference.problem or (exact := self._in_float64(probe, index)) is None:
+        if not difference.problem and (exact := self._in_float64(probe, index)) is not None:
+            self.own_rounding = max(self.own_rounding, self.against(probe.expected[index], exact, index).relative)
+            difference = self.better(difference, self.against(got, exact, index))
+        return self._with_other_ties(got, probe, index, difference) if self.may_be_rounding(difference) else difference
+
+    def _with_other_ties(self, got: np.ndarray, probe: Probe, index: int, difference: Difference) -> Difference:
+        """The difference from the original with some near-ties decided the other way, if that passes."""
+        from seqx.parity.near_ties import nearest_outputs
+
+        assert self._limit is not None
+        tolerated = self._limit * difference.scale
+
+        def wrongness(outputs: Sequence[np.ndarray]) -> float:
+            fits = outputs[index].shape == got.shape
+            return float(np.maximum(distances(got, outputs[index]) - tolerated, 0).sum()) if fits else np.inf
+
+        outputs = self._retied.get(probe)
+        if probe not in self._retied or (outputs and wrongness(outputs)):
+            outputs = self._retied[probe] = nearest_outputs(self._original, probe.inputs, wrongness)
+        if not outputs or wrongness(outputs):
             return difference
-        self.own_rounding = max(self.own_rounding, self.against(probe.expected[index], exact, index).relative)
-        return self.better(difference, self.against(got, exact, index))
+        self.reversed_ties = True
+        return self.against(got, outputs[index], index, probe)
 
     def against(self, got: np.ndarray, expected: np.ndarray, index: int, probe: Probe | None = None) -> Difference:
         spec, share = self._manifest.outputs[index], float(expected.size < _FEW_VALUES)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +11,8 @@ from seqx.onnx_file import save_onnx
 from seqx.quantization.encoding import Moments
 from seqx.quantization.layers import find_layers
 from seqx.quantization.passes import Inputs, pieces
+from seqx.quantization.routing import expose_with_experts
+from seqx.quantization.stacks import SumsByExpert
 from seqx.runtime.session import Session
 
 _ROWS_AT_ONCE = 512
@@ -17,8 +20,8 @@ _LOUDEST = 8  # times the power of a typical token
 
 
 class _Sum:
-    def __init__(self, full: bool, evened: bool) -> None:
-        self.full, self.evened, self.count = full, evened, 0
+    def __init__(self, full: bool, evened: bool, at_once: int = _ROWS_AT_ONCE) -> None:
+        self.full, self.evened, self.at_once, self.count = full, evened, at_once, 0
         self.total: np.ndarray | float = 0.0
         self.waiting: list[np.ndarray] = []
         self.waiting_rows = 0
@@ -26,7 +29,7 @@ class _Sum:
     def add(self, x: np.ndarray) -> None:
         self.waiting.append(x.reshape(-1, x.shape[-1]))
         self.waiting_rows += len(self.waiting[-1])
-        if self.waiting_rows >= _ROWS_AT_ONCE:
+        if self.waiting_rows >= self.at_once:
             self._take_waiting()
 
     def moments(self) -> Moments | None:
@@ -57,19 +60,23 @@ def _evened(x: np.ndarray) -> np.ndarray:
 
 def observe(
     model: ir.Model, batches: Sequence[Inputs], full: bool, evened: bool, scratch: Path, threads: int | None
-) -> dict[str, Moments | None]:
-    """By the layer's name. The model is changed.
+) -> dict[str, Any]:
+    """Moments by the layer's name, with a list for a stack of experts. The model is changed.
 
     With `full`, the products of different channels are kept too. With `evened`, no token far outweighs the others.
     """
-    sums: dict[str, _Sum] = {}
-    watched: dict[str, _Sum] = {}
+    sums: dict[str, _Sum | SumsByExpert] = {}
+    watched: dict[str, _Sum | SumsByExpert] = {}
     bodies = ((node, attribute) for node in model.graph.all_nodes() for attribute in node.attributes.values())
     holders = {body.as_graph(): node for node, body in bodies if body.type == ir.AttributeType.GRAPH}
     for layer in find_layers(model):
         sums[layer.name] = _Sum(full, evened)
+        if layer.is_stack:
+            sums[layer.name] = SumsByExpert(layer.arrays[0].shape, full, lambda own, rows: _Sum(own, evened, rows))
         for first, *_ in layer.products:
-            if name := _expose(first, f"watched.{len(watched)}", holders):
+            label = f"watched.{len(watched)}"
+            name = expose_with_experts(first, model.graph, label) if layer.is_stack else _expose(first, label, holders)
+            if name:
                 watched[name] = sums[layer.name]
     if watched:
         save_onnx(model, scratch)

@@ -11,13 +11,14 @@ import onnx_ir as ir
 from seqx.onnx_file import save_onnx
 from seqx.parity.criteria import Budget
 from seqx.quantization.calibration import observe
-from seqx.quantization.encoding import Encoded, Moments, encode
+from seqx.quantization.encoding import Encoded, encode
 from seqx.quantization.evaluation import errors_along
 from seqx.quantization.layers import Layer, find_layers
 from seqx.quantization.passes import Inputs, batch_and_length, pieces
 from seqx.quantization.precision import Plan
 from seqx.quantization.rewrite import Rewriter
 from seqx.quantization.samples import language_model
+from seqx.quantization.stacks import EncodedStack
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.session import Session
 
@@ -31,8 +32,8 @@ class Candidates:
         self.model, self.manifest = ir.load(path, format="protobuf"), manifest
         self.scratch, self.threads, self.progress = scratch, threads, progress
         self.layers = find_layers(self.model)
-        self._moments: dict[str, Moments | None] = {}
-        self._encoded: dict[str, Encoded] = {}
+        self._moments: dict[str, Any] = {}
+        self._encoded: dict[str, Encoded | EncodedStack] = {}
 
     def heads(self) -> set[str]:
         """The layers after which no other layer comes on the way to an output."""
@@ -87,9 +88,12 @@ class Candidates:
             return [array.astype(np.float16).astype(np.float32) for array in layer.arrays]
         return layer.split(self._encode(layer, bits).decoded())
 
-    def _encode(self, layer: Layer, bits: int) -> Encoded:
+    def _encode(self, layer: Layer, bits: int) -> Encoded | EncodedStack:
         if layer.name not in self._encoded or self._encoded[layer.name].bits != bits:
             self.progress(f"Rounding {layer.name} to {bits} bits")
             moments = self._moments.get(layer.name)
-            self._encoded[layer.name] = encode(layer.matrix(), bits, moments, bool(layer.lookups))
+            if layer.is_stack:
+                self._encoded[layer.name] = EncodedStack.of(layer.matrix(), bits, moments)
+            else:
+                self._encoded[layer.name] = encode(layer.matrix(), bits, moments, bool(layer.lookups))
         return self._encoded[layer.name]

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from seqx.ops.signatures import CHUNK, PANEL
 from seqx.quantization.encoding import MAX_DEPTH
+from seqx.quantization.routing import expert_products, routers
 
 OUTPUTS = 3  # of a QuantizedLinear
 
@@ -30,6 +31,7 @@ class Layer:
     lookups: tuple[ir.Node, ...] = ()
     transposed: bool = False  # stored as [columns, depth]
     packable: bool = True  # if not, the least that it can take is float16
+    is_stack: bool = False  # of experts' matrices, one of which each product looks up
 
     @property
     def name(self) -> str:
@@ -45,7 +47,7 @@ class Layer:
 
     @property
     def widths(self) -> list[int]:
-        return [array.shape[0 if self.transposed else 1] for array in self.arrays]
+        return [array.shape[0 if self.transposed else -1] for array in self.arrays]
 
     def matrix(self) -> np.ndarray:
         """[depth, columns], with the weights side by side."""
@@ -67,8 +69,10 @@ def find_layers(model: ir.Model) -> list[Layer]:
     """In the order of their first use."""
     used = dict.fromkeys(value for node in model.graph.all_nodes() for value in node.inputs if value is not None)
     groups: dict[object, list[Layer]] = defaultdict(list)
-    for layer in filter(None, (_layer_of(value) for value in used if value.is_initializer())):
-        if len(layer.products) == 1 and not layer.lookups:
+    found = list(filter(None, (_layer_of(value) for value in used if value.is_initializer())))
+    precise = routers([node for layer in found if layer.is_stack for (node,) in layer.products])
+    for layer in (layer for layer in found if precise.isdisjoint(node for (node,) in layer.products)):
+        if len(layer.products) == 1 and not layer.lookups and not layer.is_stack:
             node = layer.products[0][0]
             groups[node.inputs[0], node.graph, layer.transposed].append(layer)
         else:
@@ -84,9 +88,10 @@ def _worth_packing(layer: Layer) -> bool:
     """Not if padding would make 8 bits take more room than float16."""
     if not layer.packable:
         return False
-    depth = layer.size // sum(layer.widths)
+    size = layer.size // (len(layer.arrays[0]) if layer.is_stack else 1)
+    depth = size // sum(layer.widths)
     padded = (depth + -depth % CHUNK) * sum(width + -width % PANEL for width in layer.widths)
-    return depth <= MAX_DEPTH and padded <= 2 * layer.size
+    return depth <= MAX_DEPTH and padded <= 2 * size
 
 
 def _merged(layers: list[Layer]) -> Layer:
@@ -98,6 +103,8 @@ def _layer_of(weight: ir.Value) -> Layer | None:
     array = constant(weight)
     if array is None or array.dtype != np.float32 or array.size < _FEWEST_VALUES or not np.isfinite(array).all():
         return None
+    if array.ndim == 3 and (products := expert_products(weight)):
+        return Layer((weight,), tuple((node,) for node in products), is_stack=True)
     uses = _uses(weight, transposed=False)
     lookups = [node for node, place, transposed in uses if _is_lookup(node, place) and not transposed]
     others = [use for use in uses if use[0] not in lookups]

@@ -15,6 +15,8 @@ from seqx import ops
 from seqx.quantization.encoding import Encoded, in_panels
 from seqx.quantization.gathering import gather_into
 from seqx.quantization.layers import OUTPUTS, Layer, constant
+from seqx.quantization.routing import expert_of
+from seqx.quantization.stacks import EncodedStack
 
 _SHAPE_SIZED = 32  # values: enough for arithmetic on shapes, and too few for a weight
 
@@ -32,7 +34,9 @@ class Rewriter:
             cast = self._node(self.model.graph[0], "Cast", [half], to=ir.DataType.FLOAT.value)
             ir.convenience.replace_all_uses_with(weight, cast.outputs[0])
 
-    def pack(self, layer: Layer, encoded: Encoded) -> None:
+    def pack(self, layer: Layer, encoded: Encoded | EncodedStack) -> None:
+        if isinstance(encoded, EncodedStack):
+            return self._pack_experts(layer, encoded.experts)
         split = _split_after(layer)
         widths = layer.widths if split is None else _split_widths(split)
         name = layer.weights[0].name
@@ -44,6 +48,25 @@ class Rewriter:
             gain = self._initializer(f"{name}.row_gain", encoded.gain)
             for lookup in layer.lookups:
                 self._look_up(lookup, [scales, gain, codes], encoded)
+
+    def _pack_experts(self, layer: Layer, experts: Sequence[Encoded]) -> None:
+        """Each product looks up its expert's codes, as it did its matrix."""
+        parts = {
+            "gain": [expert.gain for expert in experts],
+            "codes": [expert.packed(layer.widths) for expert in experts],
+            "scales": [in_panels(expert.scales, layer.widths) for expert in experts],
+        }
+        stacks = [self._initializer(f"{layer.name}.{part}", np.stack(arrays)) for part, arrays in parts.items()]
+        settings = {"bits": experts[0].bits, "block": experts[0].block, "first": layer.widths[0], "epsilon": 0.0}
+        settings |= dict.fromkeys(("second", "third", "normalize", "biased", "added"), 0)
+        for (product,) in layer.products:
+            x, own = product.inputs[0], [self._node(product, "Gather", [stack, expert_of(product)]) for stack in stacks]
+            assert x is not None
+            inputs = [x, *(lookup.outputs[0] for lookup in own), self._no_bias, x]
+            node = self._node(product, "QuantizedLinear", inputs, OUTPUTS, **settings)
+            for result in node.outputs:
+                result.dtype = ir.DataType.FLOAT
+            _take_over(product.outputs, node.outputs[:1])
 
     def finish(self, inline: bool, static: bool) -> None:
         """`inline` leaves only standard ops, and `static` also leaves no arithmetic on shapes."""

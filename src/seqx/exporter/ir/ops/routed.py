@@ -57,7 +57,8 @@ class Routed(Computing):
         rows, experts, table = out.translate([x, ops.Minimum.of(ids, last) if self.skips else ids, matrices])
         products = []
         for row in range(bind(x.shape[0], writer.sizes)):
-            matrix = writer.op("Gather", table, writer.op("Gather", experts, writer.literal(row)))
+            expert = writer.typed(writer.op("Gather", experts, writer.literal(row)), (), torch.int64)
+            matrix = writer.op("Gather", table, expert)
             products.append(writer.op("MatMul", writer.op("Gather", rows, writer.literal([row])), matrix))
         result = writer.op("Concat", *products, axis=0)
         if not self.skips:
