@@ -1,6 +1,7 @@
 """Mixtures of experts stream however they are written, and only the chosen experts are computed."""
 
 import json
+from pathlib import Path
 
 import expert_models as forms
 import numpy as np
@@ -40,10 +41,10 @@ def test_the_work_follows_the_routing_and_not_the_number_of_experts(form, tmp_pa
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     for x in (X[:1, :1], X):
         session.run(None, {"x": x.numpy()})
-    with open(session.end_profiling(), encoding="utf-8") as file:
-        events = [event["args"] for event in json.load(file) if event["name"].endswith("kernel_time")]
+    profile = json.loads(Path(session.end_profiling()).read_bytes())
+    events = [event["args"] for event in profile if event["name"].endswith("kernel_time")]
     shapes = [[part["float"] for part in event["input_type_shape"]] for event in events if event["op_name"] == "MatMul"]
-    rows = [x[0] for x, matrix in shapes if matrix == [8, 12]]
+    rows = [x[0] for x, *matrix in shapes if matrix == [[8, 12]]]  # a constant matrix is not listed
     counts = model.route(X + 0.1 * X.cumsum(1).tanh())[1].flatten().bincount()
     assert rows == [1, 1, *counts[counts > 0].tolist()]
 
@@ -82,8 +83,8 @@ def by_place_in_the_list(m, x):
 def split_by_other_counts(m, x):
     x = x.flatten(0, 1)
     ids = m.route(x)[1][:, 0]
-    order, counts = ids.argsort(), x.argmin(-1).remainder(m.count).bincount(minlength=m.count)
-    ends = counts[: m.count].cumsum(0).tolist()
+    order, counts = ids.argsort(), x[:, : m.count].argmin(-1).bincount(minlength=m.count)
+    ends = counts.cumsum(0).tolist()
     out = torch.zeros_like(x)
     for expert, start, end in zip(m.experts, [0, *ends], ends, strict=False):
         out.index_add_(0, order[start:end], expert(x[order[start:end]]))

@@ -119,6 +119,7 @@ def sample(kind, dice):
         ops.CacheWrite: lambda: ops.CacheWrite(axis)(
             x, given(*with_size(shape, axis, 1)), given(*shape[:axis], 1, dtype=torch.int64)
         ),
+        ops.SumOfLater: lambda: ops.SumOfLater(axis, dice.chance())(x),
         ops.Opaque: lambda: opaque(dice, x, axis),
         ops.Order: lambda: ops.Order(axis, dice.randint(1, 3), dice.chance())(x),
         ops.Matmul: lambda: build.matmul(x, given(*dice.choice([(), (first,)]), last, 2)),

@@ -34,8 +34,8 @@ def rows_and_experts(product: ir.Node) -> tuple[ir.Value, ir.Value]:
 
 
 def _input(value: ir.Value, place: int) -> ir.Value:
-    producer = value.producer()
-    assert producer is not None and (found := producer.inputs[place]) is not None
+    found = producer.inputs[place] if (producer := value.producer()) else None
+    assert found is not None
     return found
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from seqx.exporter.ir import ops
-from seqx.exporter.ir.dims import is_static
+from seqx.exporter.ir.dims import Dim, is_static
 from seqx.exporter.ir.node import Node
 
 
@@ -24,10 +24,14 @@ def is_permutation(node: Node) -> bool:
     return node.is_(ops.Order) and node.rank == 1 and node.shape == node.args[0].shape
 
 
-def key_count(keys: Node) -> int | None:
+def ranked_size(keys: Node) -> Dim | None:
     """The keys run from 0 to just under this, if they are places on an axis."""
     source = unmoved(keys)
     if not isinstance(op := source.op, ops.Order | ops.PlaceOfExtreme):
         return None
-    size = source.args[0].shape[op.axis if isinstance(op, ops.Order) else op.axes[0]]
-    return size if is_static(size) else None
+    return source.args[0].shape[op.axis if isinstance(op, ops.Order) else op.axes[0]]
+
+
+def key_count(keys: Node) -> int | None:
+    size = ranked_size(keys)
+    return size if size is not None and is_static(size) else None

@@ -8,6 +8,7 @@ from seqx.exporter.capture.sizes import depends_on_values, needs
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import Dim, Shape, common_shape, product
 from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.places import ranked_size
 
 _BEYOND_ANY_TABLE = 2**47
 
@@ -93,9 +94,11 @@ class Indexing:
 
     def _places(self) -> Node:
         """On the merged axis. An index outside its own axis must not land inside that."""
+        keys = [build.cast(self._keys[axis], torch.int64) for axis in self._picked]
+        if len(keys) == 1 and (ranked_size(keys[0]),) == self._sizes(self._picked):  # a ranking of that very axis
+            return keys[0]
         flat, fits = build.scalar(0, torch.int64), None
-        for axis in self._picked:
-            key, size = build.cast(self._keys[axis], torch.int64), self._x.shape[axis]
+        for key, size in zip(keys, self._sizes(self._picked), strict=True):
             inside = ops.LogicalAnd.of(ops.Le.of(-size, key), ops.Lt.of(key, size))
             place = ops.Where.of(ops.Lt.of(key, 0), ops.Add.of(key, size), key)
             flat = ops.Add.of(ops.Mul.of(flat, size), place) if fits else place

@@ -84,6 +84,11 @@ class SumOfLater(OnAxis):
     def result(self, x: Node) -> Type:
         return x.shape, x.dtype
 
+    def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
+        (x,), axis = args, self.axis
+        sums = f"torch.cat([{x}, torch.zeros_like({x}.narrow({axis}, 0, 1))], {axis}).flip({axis}).cumsum({axis})"
+        return f"{sums}.flip({axis}).narrow({axis}, {int(not self.with_own)}, {x}.size({axis}))"
+
     def in_plain_ops(self, x: Node) -> Node:
         """Its own entry is left out by a shift. A subtraction would cancel digits, and make NaN of an infinity."""
         flip = ops.Flip(self.axis)
