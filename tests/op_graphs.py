@@ -110,6 +110,9 @@ def op_inputs(name, seed=0, **sizes):
             inputs["dt"], inputs["dt_bias"] = np.abs(inputs["dt"]), np.abs(inputs["dt_bias"])
     if "a" in inputs:
         inputs["a"] = np.tanh(inputs["a"])
+    if "decay" in inputs:
+        inputs["decay"] = np.tanh(inputs["decay"])
+        inputs["a"] /= 2 * max(sizes["depth"], 1)
     if "start" in inputs:
         inputs["start"], inputs["offset"] = np.zeros((2, sizes["batch"]), np.int64)
     return inputs

@@ -27,6 +27,19 @@ def multi_head_scan(x, dt, A, B, C, dt_bias, skip, gate, past, softplus, gated):
     return y, present
 
 
+def matrix_scan(q, k, v, decay, write, erase, a, b, past, feedback, per_key, per_value, reads_past):
+    q, k, a, b = (np.repeat(x, v.shape[2] // x.shape[2], 2)[..., None] for x in (q, k, a, b))
+    y, state = np.empty_like(v), past
+    for t in range(v.shape[1]):
+        written, erased = write[:, t] * v[:, t], erase[:, t] * (a[:, t] * state).sum(2)
+        added = k[:, t] * (written - erased if feedback == 1 else written)[:, :, None]
+        if feedback == 2:
+            added -= b[:, t] * erased[:, :, None]
+        before, state = state, decay[:, t, :, :, None] * state + added
+        y[:, t] = (q[:, t] * (before if reads_past else state)).sum(2)
+    return y, state
+
+
 def linear_recurrence(a, b, past):
     h = np.empty_like(a)
     for t in range(a.shape[1]):
@@ -84,6 +97,7 @@ def geometric_attention(q, k, v, start, offset, bias, order, causal, normalize, 
 REFERENCES = {
     "SelectiveScan": selective_scan,
     "MultiHeadScan": multi_head_scan,
+    "MatrixScan": matrix_scan,
     "LinearRecurrence": linear_recurrence,
     "CausalConv": causal_conv,
     "RMSNorm": rms_norm,

@@ -10,6 +10,7 @@ from seqx.exporter.passes.fold_positions import fold_positions
 from seqx.exporter.passes.fuse_attention import fuse_attention, fuse_weights
 from seqx.exporter.passes.fuse_conv import fuse_conv
 from seqx.exporter.passes.fuse_log_scan import fuse_log_scan
+from seqx.exporter.passes.fuse_matrix_scan import fuse_matrix_scans
 from seqx.exporter.passes.fuse_norm import fuse_norm
 from seqx.exporter.passes.fuse_scan import fuse_linear_recurrences, fuse_selective_scans
 from seqx.exporter.passes.fuse_stick_breaking import fuse_stick_breaking
@@ -32,6 +33,9 @@ def optimize(graph: Graph, kernels: bool) -> Graph:
         return run(fuse_selective_scans, opened) if kernels else opened
 
     opened = open_loops(set())
+    if kernels and (matrices := run(fuse_matrix_scans, graph, opened)).roots != graph.roots:
+        graph = matrices
+        opened = open_loops(set())
     if unfused := wide_recurrences(opened):
         opened = open_loops(unfused)
     graph = run_all(opened, fuse_linear_recurrences, settle_layout)

@@ -25,6 +25,7 @@ _INTEGER_PRODUCTS = ("avx2_vnni", "avx512_vnni", "dotprod")
 KERNELS = (
     Kernel(signatures.SELECTIVE_SCAN, "selective_scan"),
     Kernel(signatures.MULTI_HEAD_SCAN, "multi_head_scan"),
+    Kernel(signatures.MATRIX_SCAN, "matrix_scan"),
     Kernel(signatures.LINEAR_RECURRENCE, "linear_recurrence"),
     Kernel(signatures.FUSED_LSTM, "fused_lstm", phases=2),
     Kernel(signatures.FUSED_GRU, "fused_gru", phases=2),

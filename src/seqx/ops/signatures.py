@@ -103,6 +103,28 @@ MULTI_HEAD_SCAN = Signature(
     requires=("groups > 0", "heads % groups == 0"),
 )
 
+NO_FEEDBACK, ALONG_K, ALONG_B = range(3)  # where a matrix state takes back what was read of it
+
+MATRIX_SCAN = Signature(
+    "MatrixScan",
+    "matrix:matrix_scan",
+    inputs=(
+        Tensor("q", "batch, time, groups, depth"),
+        Tensor("k", "batch, time, groups, depth"),
+        Tensor("v", "batch, time, heads, width"),
+        Tensor("decay", "batch, time, heads, per_key ? depth : 1"),
+        Tensor("write", "batch, time, heads, 1"),
+        Tensor("erase", "batch, time, heads, per_value ? width : 1"),
+        Tensor("a", "batch, time, groups, depth"),
+        Tensor("b", "batch, time, groups, depth"),
+        Tensor("past", "batch, heads, depth, width"),
+    ),
+    outputs=(Tensor("y", "batch, time, heads, width"), Tensor("present", "batch, heads, depth, width")),
+    integers=("feedback", "per_key", "per_value", "reads_past"),
+    state="matrix",
+    requires=("groups > 0", "heads % groups == 0", "feedback >= 0 && feedback <= 2"),
+)
+
 LINEAR_RECURRENCE = Signature(
     "LinearRecurrence",
     "recurrences:linear_recurrence",
@@ -277,6 +299,7 @@ SIGNATURES = {
     for signature in (
         SELECTIVE_SCAN,
         MULTI_HEAD_SCAN,
+        MATRIX_SCAN,
         LINEAR_RECURRENCE,
         FUSED_LSTM,
         FUSED_GRU,

@@ -11,7 +11,7 @@ from functools import reduce
 import torch
 
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import BATCH, is_static, product
+from seqx.exporter.ir.dims import is_static, product
 from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph
 from seqx.ops.signatures import LINEAR_RECURRENCE, MULTI_HEAD_SCAN, SELECTIVE_SCAN
@@ -31,7 +31,7 @@ def fuse_linear_recurrences(graph: Graph) -> Graph:
         a, b, initial = node.args
         # Keep the other axes in the order in which `b` lies in memory.
         memory = build.unviewed(b)[1]
-        layout = _Layout(b.shape)
+        layout = Layout(b.shape)
         rows = layout.rows
         channels = sorted(set(range(1, b.rank)) - {*rows}, key=lambda axis: memory[axis] or 0)
         decays, drives = (layout.gather(x, rows, [0], channels) for x in (a, b))
@@ -42,14 +42,13 @@ def fuse_linear_recurrences(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-class _Layout:
+class Layout:
     """Converts between a recurrence's own axes (time first) and those of an op."""
 
     def __init__(self, shape: tuple[object, ...]) -> None:
         self.shape = shape
         # The op's batch. A recurrence along a fixed axis, such as frequency, has time among its rows.
-        varying = [axis for axis, size in enumerate(shape) if not is_static(size)]
-        self.rows = varying if is_static(shape[0]) else [shape.index(BATCH)]
+        self.rows = [axis for axis, size in enumerate(shape) if axis and not is_static(size)]
 
     def gather(self, x: Node, *groups: Sequence[int]) -> Node:
         """One axis for each group of axes, at their full sizes."""
@@ -108,7 +107,7 @@ def _match_readout(node: Node) -> dict[Node, Node]:
         return {}
     source, axes = build.unviewed(states[0])
     loop, state_axis = source.args[0], axes[axis]
-    if state_axis is None or state_axis == 0 or state_axis in _Layout(source.shape).rows:
+    if state_axis is None or state_axis == 0 or state_axis in Layout(source.shape).rows:
         return {}
     readout = [build.undo_view(factor, axes, source.rank) for factor in factors if factor is not states[0]]
     with coming_from(loop.origin):
@@ -120,7 +119,7 @@ def _match_readout(node: Node) -> dict[Node, Node]:
 
 def _fuse(loop: Node, n: int, C: Node) -> tuple[Node, Node] | None:
     a, b, initial = loop.args
-    rank, layout = b.rank, _Layout(b.shape)
+    rank, layout = b.rank, Layout(b.shape)
     batch = layout.rows
     channels = sorted(_support(b) - {0, *batch, n})
     decay, axes = build.unviewed(build.unexpanded(a))
@@ -150,7 +149,7 @@ def _fuse(loop: Node, n: int, C: Node) -> tuple[Node, Node] | None:
         signature, state_groups, x = MULTI_HEAD_SCAN, [heads, [n], inner], layout.gather(x, *rows, heads, inner)
         dt, A = layout.gather(dt, *rows, heads), layout.gather(A, heads)
         order = [batch[0] if batch else None, 0, *heads, n]
-        B, C = _in_groups([build.view(part, order) for part in (B, C)], (*x.shape[:2], b.shape[n]))
+        B, C = in_groups([build.view(part, order) for part in (B, C)], (*x.shape[:2], b.shape[n]))
         channels = heads + inner
     elif _support(B, C).isdisjoint(channels):
         signature, state_groups = SELECTIVE_SCAN, [[n], channels]
@@ -175,8 +174,8 @@ def _without_bias(dt: Node, zeros: Node) -> tuple[Node, Node]:
     return dt, zeros
 
 
-def _in_groups(parts: list[Node], sizes: tuple[object, ...]) -> list[Node]:
-    """B and C [batch, time, heads, states], without their repeats for the heads of one group."""
+def in_groups(parts: list[Node], sizes: tuple[object, ...]) -> list[Node]:
+    """Keys and queries [batch, time, heads, states], without their repeats for the heads of one group."""
 
     def unrepeated(part: Node) -> Node:
         spread = part.args[0] if part.is_(ops.Reshape) else part
@@ -186,6 +185,6 @@ def _in_groups(parts: list[Node], sizes: tuple[object, ...]) -> list[Node]:
         return build.squeeze(spread.args[0], 3) if spread.args[0].shape[3] == 1 else part
 
     compact = [unrepeated(part) for part in parts]
-    parts = compact if compact[0].shape[2] == compact[1].shape[2] else parts
+    parts = compact if len({part.shape[2] for part in compact}) == 1 else parts
     groups = max(part.shape[2] for part in parts)
     return [build.expand(part, (*sizes[:2], groups, sizes[2])) for part in parts]

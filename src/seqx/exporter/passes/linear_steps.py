@@ -51,13 +51,13 @@ def linear_step(value: Node, carry: Node) -> LinearStep | Obstacle:
             a, b = node.op(a, factor), b if build.fill_value(b) == 0 else node.op(b, factor)
         else:
             return Obstacle(node, "is not an element-wise linear update")
-        if _drifts(a, written):
+        if drifts(a, written):
             return Obstacle(node, "makes a decay so close to 1 that rounding it would shift the state")
         forms[node] = a, b
     return LinearStep(*forms.get(value, (zero, value)), twice)
 
 
-def _drifts(decay: Node, written: set[Node]) -> bool:
+def drifts(decay: Node, written: set[Node]) -> bool:
     """A constant decay is rounded the same way in each step, and the state sums those errors over 1 / (1 - decay)."""
     decay = build.unviewed(build.unexpanded(decay))[0]
     if not decay.is_constant or decay in written or not decay.is_(ops.Add, ops.Sub, ops.Mul, ops.Div):
