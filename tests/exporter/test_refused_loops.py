@@ -71,13 +71,15 @@ def test_refusal_names_the_line_and_the_fix(function, advice, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_state_kept_between_calls_is_named_as_the_cause(tmp_path):
+def test_state_kept_outside_the_model_is_named_as_the_cause(tmp_path):
+    totals = [0]
+
     def remembers(m, x):
-        m.total = m.total + x.mean()
-        return x + m.total
+        totals[0] += 1
+        return x + totals[0]
 
     with pytest.raises(seqx.CheckError, match="state between calls"):
-        seqx.export(Lambda(remembers, total=0), (noise(2, 9, 5),), tmp_path / "m.onnx")
+        seqx.export(Lambda(remembers), (noise(2, 9, 5),), tmp_path / "m.onnx")
 
 
 def test_loop_with_a_fixed_count_is_not_unrolled_in_silence(tmp_path):

@@ -1,7 +1,7 @@
 """Puts a model back as it was. Running one may fill its caches, move its statistics or rescale its weights."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -17,8 +17,12 @@ _CONTAINERS = (dict, list, set, deque)
 
 
 def _held_by(module: nn.Module) -> Iterator[Any]:
-    """Its attributes, and what their containers hold. An object's own objects, such as a trainer's, are not its."""
-    pending: list[tuple[Any, bool]] = [(vars(module), True), (tuple(_compiled_attributes(module).values()), True)]
+    return held_within(vars(module), tuple(compiled_attributes(module).values()))
+
+
+def held_within(*attributes: Any) -> Iterator[Any]:
+    """These, and what their containers hold. An object's own objects, such as a trainer's, are not the model's."""
+    pending: list[tuple[Any, bool]] = [(value, True) for value in attributes]
     seen = set()
     while pending:
         value, own = pending.pop()
@@ -31,7 +35,7 @@ def _held_by(module: nn.Module) -> Iterator[Any]:
                 pending.append((getattr(value, "__dict__", None), False))
 
 
-def _compiled_attributes(module: nn.Module) -> dict[str, Any]:
+def compiled_attributes(module: nn.Module) -> dict[str, Any]:
     """A scripted module keeps its attributes, weights included, outside Python. Its lists come as copies."""
     if not isinstance(module, torch.jit.ScriptModule):
         return {}
@@ -59,21 +63,25 @@ class Attributes:
     def __init__(self, model: nn.Module) -> None:
         self.held = {module: list(_held_by(module)) for module in model.modules()}
         self._structures = {module: _structure(module) for module in self.held}
-        self._compiled = {module: _compiled_attributes(module) for module in self.held}
+        self._compiled = {module: compiled_attributes(module) for module in self.held}
         self._contents = {
             module: [(value, _items(value)) for value in held if isinstance(value, _CONTAINERS)]
             for module, held in self.held.items()
         }
 
-    def restore(self, only_tensors: bool = False) -> None:
-        """With `only_tensors`, in just the modules that hold a new one. A lazy module stays built."""
+    def restore(self, only_tensors: bool = False, swaps: Mapping[int, Tensor] | None = None) -> None:
+        """With `only_tensors`, in just the modules that hold a new one. A lazy module stays built.
+
+        `swaps` has tensors to put in the place of others, by the ids of those.
+        """
+        swaps = swaps or {}
         for module, containers in self._contents.items():
             if _structure(module) == self._structures[module] and (not only_tensors or self._has_new_tensor(module)):
                 for container, items in containers:
-                    _refill(container, items)
+                    _refill(container, [swaps.get(id(item), item) for item in items] if swaps else items)
                 for name, value in self._compiled[module].items():
                     if name != "training" and isinstance(value, Tensor | int | float | str | list | dict | None):
-                        module._c.setattr(name, value)  # type: ignore[union-attr, operator]
+                        module._c.setattr(name, swaps.get(id(value), value))  # type: ignore[union-attr, operator]
 
     def _has_new_tensor(self, module: nn.Module) -> bool:
         before = set(map(id, self.held[module]))

@@ -55,9 +55,7 @@ def check(
             refuse_overwriting(page, (model, *flags.files, *(loaded.files if loaded else ())))
         original, example = loaded.model if loaded else None, None
         if loaded and flags.example:
-            from seqx.sources import make_example
-
-            example = make_example(loaded.model, flags.input or (), flags.example, time_axis=flags.axis_of_time).inputs
+            example = flags.make_example(loaded.model).inputs
         report = checker.check(
             model,
             original,

@@ -33,6 +33,9 @@ def export(
     max_length: Annotated[
         int | None, Option(min=1, metavar="N", help="The longest sequence. A step file with attention needs it.")
     ] = None,
+    sample_rate: Annotated[
+        int | None, Option(min=1, metavar="HZ", help="The rate of the waveform that the model takes. Kept in the file.")
+    ] = None,
     step: Annotated[bool, Option("--step", help="One token a call: static shapes, standard ops, no loops.")] = False,
     batch: Annotated[int, Option(min=1, metavar="N", help="The fixed batch of a step file.")] = 1,
     stateless: Annotated[bool, Option("--stateless", help="Whole sequences only, with no state in or out.")] = False,
@@ -55,12 +58,9 @@ def export(
     refuse_overwriting(out, (Path(source), *flags.files, data))
     with working(f"Loading {source}") as progress, flags.opened(source) as loaded:
         from seqx.exporter import pipeline
-        from seqx.sources import make_example
 
         refuse_overwriting(out, (*loaded.files, loaded.tokenizer))
-        example = make_example(
-            loaded.model, flags.input or (), flags.example, time_axis=flags.axis_of_time, max_length=max_length
-        )
+        example = flags.make_example(loaded.model, max_length)
         result = pipeline.export(
             loaded.model,
             example.inputs,
@@ -74,6 +74,9 @@ def export(
             max_length=max_length,
             batch=batch,
             outputs=output or example.outputs,
+            carry=flags.carried,
+            call_length=flags.call_length,
+            sample_rate=sample_rate,
             inline=inline,
             tolerance=tolerance,
             notes=loaded.notes,

@@ -13,7 +13,10 @@ from typer import Argument, Option
 from seqx.errors import InputError
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from seqx.sources import Source
+    from seqx.sources.examples import Example
 
 SOURCE_HELP = "FILE.py:Name, package.module:Name, a Hugging Face folder or id, or a built-in architecture's checkpoint."
 
@@ -62,7 +65,10 @@ class SourceFlags:
     ] = None
     input: Annotated[
         list[str] | None,
-        Option(metavar="'NAME:DTYPE[batch,time,64]'", help="An input of forward. Inferred for token ids. Repeats."),
+        Option(
+            metavar="'NAME:DTYPE[batch,time,64]'",
+            help="An input of forward, or NAME=VALUE for a fixed one. Inferred for token ids. Repeats.",
+        ),
     ] = None
     example: Annotated[
         Path | None, Option(metavar="INPUTS.npz", help="Real inputs, for masks and lengths that cannot be random.")
@@ -71,6 +77,30 @@ class SourceFlags:
         str,
         Option(metavar="N|none", help="The time axis of inputs that no --input describes. With none, they have none."),
     ] = "1"
+    carry: Annotated[
+        list[str] | None,
+        Option(metavar="NAME[=OUTPUT]", help="An argument of forward that takes what the last call returned. Repeats."),
+    ] = None
+    call_length: Annotated[
+        int | None, Option(min=1, metavar="N", help="Call the model on pieces of this many steps, one after another.")
+    ] = None
+
+    @property
+    def carried(self) -> dict[str, str | None]:
+        return {name: output or None for name, _, output in (text.partition("=") for text in self.carry or ())}
+
+    def make_example(self, model: "nn.Module", max_length: int | None = None) -> "Example":
+        from seqx.sources import make_example
+
+        return make_example(
+            model,
+            self.input or (),
+            self.example,
+            time_axis=self.axis_of_time,
+            max_length=max_length,
+            carried=list(self.carried),
+            call_length=self.call_length,
+        )
 
     @property
     def axis_of_time(self) -> int | None:

@@ -14,6 +14,9 @@ from seqx.calling.precision import widened
 from seqx.calling.preserving import preserved
 from seqx.errors import CheckError, ExportError, InputError
 from seqx.exporter import describe
+from seqx.exporter.calls.capturing import capture_calls
+from seqx.exporter.calls.carrying import Carry
+from seqx.exporter.calls.plan import plan_calls
 from seqx.exporter.capture.capture import Captured, capture
 from seqx.exporter.capture.fixed_sizes import capture_widest
 from seqx.exporter.capture.obstacles import listing_obstacles
@@ -73,6 +76,9 @@ def export(
     max_length: int | None = None,
     batch: int = 1,
     outputs: Sequence[str] | None = None,
+    carry: Carry = None,
+    call_length: int | None = None,
+    sample_rate: int | None = None,
     inline: bool = False,
     tolerance: float | None = None,
     notes: Sequence[str] = (),
@@ -92,6 +98,9 @@ def export(
     `("batch", "time", 64)`. A size that cannot vary is fixed at the example's, and the manifest's notes say why.
     `step` makes a graph for one step of exactly `batch` rows. `inline` leaves only standard ops. `outputs` names those
     to keep. `synthetic` says that the example's values are random, and `notes` are added to the manifest.
+    A model that keeps state between calls is exported as the stream that it is, from the state that it holds now.
+    `carry` names the arguments that take what the last call returned, and `call_length` sets the steps in each call.
+    `sample_rate` is that of a waveform input, in hertz.
     `end_tokens` are the ids at which generation stops, and `chat` is what `seqx chat` needs.
     `quantize` is a mode of `seqx.quantize`, which then also gets `data`, `budget` and `tokenizer`.
     If the check fails, this raises `CheckError` and leaves `path` as it was. A `tolerance` for it is kept in the file.
@@ -103,27 +112,34 @@ def export(
         raise InputError("Only ONNX files can be quantised.")
     if tolerance is not None and not 0 < tolerance < 1:
         raise InputError(f"The tolerance is a share of the largest output, between 0 and 1, not {tolerance}.")
+    if sample_rate is not None and (type(sample_rate) is not int or sample_rate < 1):
+        raise InputError(f"The sample rate is a whole number of hertz, not {sample_rate!r}.")
     if not isinstance(chat, ChatSettings | None):
         raise InputError(f"chat must be a seqx.runtime.chat.ChatSettings, not a {type(chat).__name__}.")
     end_tokens = _token_ids(end_tokens)
     onnx_opset = opset if format == "onnx" else None
     announce = progress or (lambda stage: None)
     with explaining_faults(), widened(model) as converted, preserved(model) as guard, replacing(path) as draft:
-        example = Example.of(model, example_inputs, time_axis, max_length)
-        if not example.varies(TIME.name) and (step or last_only or max_length):
+        plan = plan_calls(model, example_inputs, time_axis, max_length, carry, call_length)
+        if not plan.example.varies(TIME.name) and (step or last_only or max_length):
             raise InputError("No input has a time axis, so there is no step, last step or maximum length to ask for.")
+
+        def captured_from(
+            called: torch.nn.Module, example: Example, longest: int | None, why_vary: str
+        ) -> tuple[Example, Captured]:
+            with listing_obstacles(called, example, outputs, guard, onnx_opset):
+                return capture_widest(
+                    called,
+                    example,
+                    lambda sized: capture(called, sized, outputs, guard, synthetic, longest, step, onnx_opset),
+                    guard,
+                    why_vary or _why_length_must_vary(example, step, last_only, synthetic, max_length),
+                )
+
         with workspace(), ExitStack() as stack:
             announce("Capturing the model")
-            with stand_ins.recording() as usage, listing_obstacles(model, example, outputs, guard, onnx_opset):
-                example, captured = capture_widest(
-                    model,
-                    example,
-                    lambda sized: capture(
-                        model, sized, outputs, guard, synthetic, max_length, unrolls=step, opset=onnx_opset
-                    ),
-                    guard,
-                    _why_length_must_vary(example, step, last_only, synthetic, max_length),
-                )
+            with stand_ins.recording() as usage:
+                example, captured = capture_calls(model, plan, max_length, captured_from)
             announce("Fusing and finding the state")
             captured = stack.enter_context(as_assumed(captured))
             graph = optimize(captured.graph, kernels=format == "onnx")
@@ -131,7 +147,9 @@ def export(
             manifest = replace(
                 manifest, notes=tuple(dict.fromkeys((*notes, *converted, *usage.notes, *manifest.notes)))
             )
-            manifest = replace(manifest, step_batch=batch if step else None, tolerance=tolerance)
+            manifest = replace(
+                manifest, step_batch=batch if step else None, tolerance=tolerance, sample_rate=sample_rate
+            )
             require_batch(replace(manifest, step_batch=None), manifest.fitted_batch(1))
             manifest = _with_end_tokens(replace(manifest, chat=chat), end_tokens)
             graph = run(keep_last_step, graph) if last_only else graph
@@ -241,6 +259,7 @@ def _manifest(
         notes=(*captured.notes, *limits.notes, *describe.unrolled_loops(captured.graph)),
         adjustments=captured.adjustments,
         fixed_arguments=example.fixed_arguments,
+        calls=captured.calls,
     )
 
 

@@ -10,9 +10,11 @@ import torch
 from seqx import calling
 from seqx.calling.namespaces import Namespace, namespaces_used
 from seqx.calling.precision import as_input, widened
+from seqx.calling.preserving import preserved
 from seqx.errors import InputError
+from seqx.idioms.calls import run_in_calls
 from seqx.idioms.corrections import adjusted
-from seqx.runtime.manifest import BATCH, Manifest
+from seqx.runtime.manifest import BATCH, TIME, Manifest
 
 
 class Original:
@@ -69,6 +71,10 @@ class Original:
             if not isinstance(found.get(tuple(spec.route)), torch.Tensor | np.ndarray):
                 raise InputError(f"The example has no tensor for {spec.name}, which the file takes.")
         tensors = (torch.as_tensor(found[tuple(spec.route)]) for spec in self.manifest.inputs)
+        if given is not None and self.manifest.calls and self.manifest.calls.adds_time:
+            tensors = (
+                t.unsqueeze(spec.shape.index(TIME)) for t, spec in zip(tensors, self.manifest.inputs, strict=True)
+            )
         return tuple(as_input(self.model, tensor).numpy(force=True) for tensor in tensors)
 
     def _first_row(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -86,6 +92,11 @@ class Original:
             for spec, array in zip(self.manifest.inputs, inputs, strict=True)
         }
         if self._example is not None:
-            return calling.call(self.model, calling.replace_leaves(dict(self._example), tensors))
-        fixed = {tuple(route): value for route, value in self.manifest.fixed_arguments}
-        return calling.call(self.model, calling.assemble(self.model, tensors | fixed))
+            arguments = calling.replace_leaves(dict(self._example), tensors)
+        else:
+            fixed = {tuple(route): value for route, value in self.manifest.fixed_arguments}
+            arguments = calling.assemble(self.model, tensors | fixed)
+        if self.manifest.calls is None:
+            return calling.call(self.model, arguments)
+        with preserved(self.model):
+            return run_in_calls(self.model, self.manifest.calls, self.manifest.inputs, arguments)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from seqx.errors import InputError
+from seqx.runtime.calls import Calls
 from seqx.runtime.chat_settings import ChatSettings
 from seqx.runtime.records import from_plain, to_plain
 from seqx.runtime.size_limits import SizeLimits
@@ -107,6 +108,8 @@ class Manifest(SizeLimits):
     notes: tuple[str, ...] = ()  # what the user must be told: substitutions, limits and their causes
     adjustments: tuple[str, ...] = ()  # the ways in which the original is corrected before a comparison
     fixed_arguments: tuple[tuple[Route, Any], ...] = ()  # the arguments of `forward` that are not tensors
+    calls: Calls | None = None  # set where the original keeps state from one call to the next
+    sample_rate: int | None = None  # of the waveform that the model takes, in hertz, if that is known
     end_tokens: tuple[int, ...] = ()  # the ids at which generation stops
     chat: ChatSettings | None = None  # set where the model came with a chat template
     cases: tuple[dict[str, Any], ...] = ()  # recorded parity cases
@@ -164,10 +167,12 @@ def _validate(manifest: Manifest) -> None:
                 raise ValueError(f"{spec.name} has a negative size")
     for state in manifest.states:
         _validate_state(state)
-    for name in ("step_batch", "min_length", "max_length", "length_period", "min_batch", "max_batch"):
+    for name in ("step_batch", "min_length", "max_length", "length_period", "min_batch", "max_batch", "sample_rate"):
         limit = getattr(manifest, name)
         if limit is not None and limit < 1:
             raise ValueError(f"{name} is {limit}")
+    if manifest.calls and manifest.calls.length < 1:
+        raise ValueError(f"the length of a call is {manifest.calls.length}")
     remainders = manifest.length_remainders
     if not remainders or not all(0 <= left < manifest.length_period for left in remainders):
         raise ValueError(f"length_remainders is {list(remainders)}")

@@ -16,17 +16,21 @@ from torch.overrides import TorchFunctionMode
 
 from seqx import calling
 from seqx.calling.precision import as_input
+from seqx.calling.preserving import preserved
 from seqx.calling.scripts import as_python
+from seqx.calling.scripts.attributes import following_assignments
 from seqx.errors import InputError
 from seqx.exporter import example
 from seqx.runtime.files import read_arrays
 from seqx.runtime.inputs import with_batch_axis
 from seqx.runtime.manifest import BATCH, DTYPES, TIME, Shape, concrete
+from seqx.sources.arguments import parse_arguments
 from seqx.sources.user_code import blaming, seeded
 
 _BATCH_SIZE, _LENGTH = 2, 16
 _MOST_VALUES = 1 << 28
 _SPEC = re.compile(r"\s*(\w+)\s*:\s*(?:torch\.)?(\w+)\s*\[(.*)\]\s*")
+_FIXED = re.compile(r"\s*\w+\s*=")
 _DTYPE_ALIASES = dict.fromkeys(("float", "fp32", "f32", "bfloat16"), "float32") | {"long": "int64", "int": "int64"}
 _SPEC_HELP = "--input 'NAME:DTYPE[batch,time,...]'"
 
@@ -48,12 +52,15 @@ def make_example(
     *,
     time_axis: int | None = 1,
     max_length: int | None = None,
+    carried: Sequence[str] = (),
+    call_length: int | None = None,
 ) -> Example:
     """A call that is known to run. With both a file and specs, the file gives the values and the specs the axes."""
-    declared = {name: (dtype, shape) for name, dtype, shape in map(_parse_spec, specs)}
-    if len(declared) < len(specs):
+    fixed = parse_arguments([spec for spec in specs if _FIXED.match(spec)])
+    declared = {name: (dtype, shape) for name, dtype, shape in (_parse_spec(s) for s in specs if not _FIXED.match(s))}
+    if len(declared.keys() | fixed.keys()) < len(specs):
         raise InputError("Two --input options have the same name.")
-    inferred, length = not declared and file is None, min(_LENGTH, max_length or _LENGTH)
+    inferred, length = not declared and file is None, call_length or min(_LENGTH, max_length or _LENGTH)
     if inferred and time_axis is None:
         raise InputError(
             "With no time axis, the sizes are unknown. Give --input 'NAME:DTYPE[batch,SIZE]' or --example."
@@ -65,7 +72,10 @@ def make_example(
             tensors = {name: _random(name, dtype, shape, length) for name, (dtype, shape) in declared.items()}
         else:
             tensors = _read_example(file, model, declared, time_axis)
-    inputs = _bind(model, {name: as_input(model, tensor) for name, tensor in tensors.items()})
+    # The first call gets zeros for a state that is only described, and None for one that it cannot go without.
+    tensors = {name: t * 0 if name in carried and file is None else t for name, t in tensors.items()}
+    fixed = dict.fromkeys(name for name in carried if name in _required(model)) | fixed
+    inputs = _bind(model, fixed | {name: as_input(model, tensor) for name, tensor in tensors.items()})
     axes: dict[str, Any] = {name: shape for name, (_, shape) in declared.items()}
     if time_axis is None:
         axes = dict.fromkeys(tensors) | axes
@@ -74,12 +84,24 @@ def make_example(
     if isinstance(inputs, tuple):  # The exporter names the members of *args by their place.
         routes = [".".join(map(str, route)) for route, _ in calling.leaves(calling.name_arguments(model, inputs))]
         axes = {route: axes[name] for name, route in zip(tensors, routes, strict=True) if name in axes}
-    layout = axes if declared else time_axis
+    layout = {name: axis for name, axis in axes.items() if name not in carried} if declared else time_axis
+    if carried or call_length:  # the exporter finds how such calls run
+        return Example(inputs, layout, not file, None)
     trial = example.Example.of(model, inputs, layout, max_length)
     # One row, as in the exporter: a model may be right only for rows that run alone.
     arguments = trial.named if inferred else trial.arguments(trial.first_row())
     fix = f"Describe its inputs with {_SPEC_HELP}, or give real ones with --example."
-    with seeded(), blaming("run the model", fix), torch.no_grad(), as_python(), _Lookups() as lookups:
+    fix += " If it takes pieces of one length, give --call-length." * (not inferred)
+    with (
+        preserved(model) as guard,  # a model that keeps state must start from what it was loaded with
+        seeded(),
+        blaming("run the model", fix),
+        torch.no_grad(),
+        as_python(),
+        following_assignments(),
+        guard,
+        _Lookups() as lookups,
+    ):
         try:
             result = calling.call(model, arguments)
         except Exception:
@@ -164,7 +186,7 @@ def _is_an_embedding(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding) or getattr(module, "original_name", None) == "Embedding"  # if scripted
 
 
-def _bind(model: nn.Module, tensors: dict[str, Tensor]) -> tuple[Tensor, ...] | dict[str, Any]:
+def _bind(model: nn.Module, tensors: dict[str, Any]) -> tuple[Tensor, ...] | dict[str, Any]:
     kinds = {parameter.kind for parameter in calling.signature_of(model).parameters.values()}
     parameters = _parameters(model)
     if inspect.Parameter.VAR_POSITIONAL in kinds and not parameters:
@@ -173,7 +195,8 @@ def _bind(model: nn.Module, tensors: dict[str, Tensor]) -> tuple[Tensor, ...] | 
     missing = [name for name in _required(model) if name not in tensors]
     if unknown or missing:
         problem = f"has no input {unknown[0]!r}" if unknown else f"also needs {', '.join(missing)}"
-        raise InputError(f"The model's forward({', '.join(parameters)}) {problem}.")
+        advice = "" if unknown else f" If that is no tensor, give --input {missing[0]}=VALUE."
+        raise InputError(f"The model's forward({', '.join(parameters)}) {problem}.{advice}")
     return {name: tensors[name] for name in parameters if name in tensors} | tensors
 
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from seqx.calling.scripts.attributes import read_attribute, write_attribute
 from seqx.calling.scripts.graphs import Node
 from seqx.calling.scripts.places import builtin
 
@@ -147,7 +148,7 @@ def _is_of_a_module(node: Node) -> bool:
 
 def _getter(node: Node) -> Function:
     name = node.s("name")
-    return lambda owner: owner.getattr(name) if isinstance(owner, torch.ScriptObject) else vars(owner)[name]  # type: ignore[attr-defined]
+    return lambda owner: read_attribute(owner, name) if isinstance(owner, torch.ScriptObject) else vars(owner)[name]
 
 
 def _setter(node: Node) -> Function:
@@ -156,9 +157,7 @@ def _setter(node: Node) -> Function:
     def assign(owner: Any, value: Any) -> None:
         if isinstance(owner, SimpleNamespace):
             vars(owner)[name] = value
-        elif isinstance(owner, torch.ScriptObject) and isinstance(value, Tensor | None):
-            owner.setattr(name, value)
-        else:  # capture could not see it change
+        elif not (isinstance(owner, torch.ScriptObject) and write_attribute(owner, name, value)):
             raise Untranslatable(f"sets the attribute {name!r} of a scripted module. Keep it in a local variable")
 
     return assign

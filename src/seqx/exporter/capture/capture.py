@@ -12,6 +12,7 @@ from seqx.calling.preserving import WeightGuard
 from seqx.calling.scripts import as_python
 from seqx.errors import ExportError, InputError
 from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
+from seqx.exporter.capture.audit.cuts import audit_cuts
 from seqx.exporter.capture.audit.limits import Audit
 from seqx.exporter.capture.conditions import Limits
 from seqx.exporter.capture.opaque.translating import Translated, translate_opaque
@@ -20,8 +21,10 @@ from seqx.exporter.capture.tracer import READS_A_VALUE
 from seqx.exporter.capture.values.assertions import enforce
 from seqx.exporter.example import Example
 from seqx.exporter.ir.rewrite import Graph
+from seqx.idioms.calls import Caller
 from seqx.idioms.corrections import FIRST_OF_TIES, SETTLED
 from seqx.idioms.gradients import WITH_GRADIENTS, as_with_gradients
+from seqx.runtime.calls import Calls
 from seqx.runtime.manifest import Route
 
 _ONE_AT_A_TIME = threading.RLock()  # a capture changes globals, and must find them as it left them
@@ -37,6 +40,7 @@ class Captured:
     notes: tuple[str, ...]
     adjustments: tuple[str, ...]
     opset: int | None  # the least that its ONNX needs, from the one that was asked for
+    calls: Calls | None = None  # of a model that keeps state between them
 
 
 @contextmanager
@@ -110,6 +114,8 @@ def _established(recorder: Recorder, synthetic: bool, max_length: int | None, op
         audit = Audit(recorder, found, synthetic, max_length)
         limits = audit.limits()
         _compare_cached_lengths(recorder, found, synthetic, limits)
+        if isinstance(caller := recorder.model, Caller) and caller.calls.any_multiple:
+            limits = audit_cuts(caller, recorder, found, limits, synthetic, max_length)
         return found, translated, audit, limits
 
     if not recorder.asks_if_compiling:

@@ -86,7 +86,7 @@ class Recorder:
     def __init__(
         self, model: torch.nn.Module, example: Example, keep: Sequence[str] | None, guard: AbstractContextManager[Any]
     ) -> None:
-        self.example, self._model, self._keep, self._guard = example, model, keep, guard
+        self.example, self.model, self._keep, self._guard = example, model, keep, guard
         code = self._warm_up()
         self.asks_if_compiling, self.gradient_askers = _asks_if_compiling(code), gradients.askers(code)
         self.substitutes, self._reach = Substitutes(code, model, example), Reach(code)
@@ -99,10 +99,10 @@ class Recorder:
 
     def _warm_up(self) -> list[tuple[CodeType, Namespace]]:
         """Run one row for real: lazy set-up happens, and the code that the model uses shows itself."""
-        attributes, arguments = Attributes(self._model), self.example.arguments(self.example.first_row())
+        attributes, arguments = Attributes(self.model), self.example.arguments(self.example.first_row())
         try:
-            with without_shortcuts(self._model), self._guard:
-                return code_used(lambda: calling.call(self._model, arguments))
+            with without_shortcuts(self.model), self._guard:
+                return code_used(lambda: calling.call(self.model, arguments))
         except SeqxError:
             raise
         except Exception as error:
@@ -120,8 +120,8 @@ class Recorder:
         arguments = self.example.arguments(inputs)
         ledger.inputs(inputs)
         try:
-            with self.substitutes.installed(self._model, ledger), whole_operations(), self._guard, ledger:
-                result = calling.call(self._model, arguments)
+            with self.substitutes.installed(self.model, ledger), whole_operations(), self._guard, ledger:
+                result = calling.call(self.model, arguments)
         finally:
             self.caches.reset()
             self._attributes.restore()
@@ -169,19 +169,19 @@ class Recorder:
             stack.enter_context(tracer.sizes.installed())
             stack.enter_context(Hooks(tracer).installed())
             stack.enter_context(self.caches.keyed_by_sizes(tracer))
-            stack.enter_context(self.substitutes.installed(self._model, tracer.ledger, tracer))
+            stack.enter_context(self.substitutes.installed(self.model, tracer.ledger, tracer))
             stack.enter_context(with_builtins(self._namespaces, symbolic_builtins(runner)))
-            stack.enter_context(swapped(self._model, [*self._namespaces, vars(functools)], reduce, reduce_in_python))
+            stack.enter_context(swapped(self.model, [*self._namespaces, vars(functools)], reduce, reduce_in_python))
             for flag in ("_is_compiling_flag", "_is_exporting_flag") if way.compiling else ():
                 stack.enter_context(assigned(vars(torch.compiler), flag, True))
             if example.has_fixed_size:
                 stack.enter_context(UnrollingLimit())
-            taps = stack.enter_context(_following_modules(self._model, tracer))
+            taps = stack.enter_context(_following_modules(self.model, tracer))
             # In inference mode, whole operations such as `linear` reach the tracer before PyTorch takes them apart.
             with torch.inference_mode(), torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):
                 tensors = [tracer.wrap(node, twin.clone()) for node, (_, twin) in zip(inputs, twins, strict=True)]
                 tracer.ledger.inputs(tensors)
-                result = _call_traced(self._model, example.arguments(tensors), tracer, runner)
+                result = _call_traced(self.model, example.arguments(tensors), tracer, runner)
                 routes = _output_routes(result, self._keep, {spec.name for spec in example.inputs})
                 outputs = [calling.follow(result, route) for route in routes.values()]
                 tracer.ledger.outputs(outputs)

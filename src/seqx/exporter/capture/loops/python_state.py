@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from seqx.calling.namespaces import Namespace, is_library, is_model_code, is_own, model_namespaces
+from seqx.calling.scripts.attributes import assigned_values
 from seqx.exporter.capture.tensors import Traced
 
 _PLAIN = (Number, np.generic, str, bytes, range, CodeType, type(None), torch.dtype, torch.device, torch.Generator)
@@ -40,7 +41,7 @@ class Reach:
         found: dict[Any, Any] = {("import", name): sys.modules[name] for name in self._names & sys.modules.keys()}
         for space in self._spaces:
             found |= {(id(space), name): value for name, value in self.within(space).items()}
-        return found
+        return {**found, **assigned_values()}
 
     def within(self, space: Mapping[str, Any]) -> dict[str, Any]:
         """The names that the code spells out and, since it may compute others, the model's own numbers."""
