@@ -14,7 +14,7 @@ Namespace = dict[str, Any]
 _LIBRARIES = frozenset({"torch", "numpy", "sympy", "mpmath", "einops", "opt_einsum", *sys.stdlib_module_names})
 _OWN = ("seqx.exporter", "seqx.parity", "seqx.calling", "seqx.idioms")
 # A model is built of them, or called by them, so they are captured as its own code is.
-_MODEL_PARTS = ("seqx.idioms.stand_ins", "seqx.idioms.calls")
+_MODEL_PARTS = ("seqx.idioms.stand_ins", "seqx.idioms.repeated_calls")
 
 
 @cache

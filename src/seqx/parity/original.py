@@ -12,8 +12,8 @@ from seqx.calling.namespaces import Namespace, namespaces_used
 from seqx.calling.precision import as_input, widened
 from seqx.calling.preserving import preserved
 from seqx.errors import InputError
-from seqx.idioms.calls import run_in_calls
 from seqx.idioms.corrections import adjusted
+from seqx.idioms.repeated_calls import run_in_calls
 from seqx.runtime.manifest import BATCH, TIME, Manifest
 
 

@@ -1,5 +1,6 @@
 """Captures a model as its plan says that it is called."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,13 +15,14 @@ from seqx.exporter.ir import build
 from seqx.exporter.ir.dims import TIME, floor_div
 from seqx.exporter.ir.resizing import resized
 from seqx.exporter.ir.rewrite import Graph, transform
-from seqx.idioms.calls import Caller
+from seqx.idioms.repeated_calls import Caller
 from seqx.runtime.calls import Calls
 
 # From a model, its example, the longest sequence, and any further reason why the length must vary.
 Capture = Callable[[nn.Module, Example, int | None, str], tuple[Example, Captured]]
 
 _MOST_NAMES = 6
+_OWN_LINE = re.compile(r"repeated_calls\.py:\d+")
 
 
 def capture_calls(model: nn.Module, plan: Plan, max_length: int | None, capture: Capture) -> tuple[Example, Captured]:
@@ -43,7 +45,7 @@ def capture_calls(model: nn.Module, plan: Plan, max_length: int | None, capture:
             caller, frames, max_length and -(-max_length // calls.length), "Its calls must repeat."
         )
     except ExportError as refusal:
-        refusal.args = (f"{refusal}\n{_keeps(plan)}seqx captures a loop over calls{_of_length(calls)}.{why}",)
+        refusal.args = (f"{_keeps(plan)}It was captured in calls{_of_length(calls)}.{why}\n{_plain(str(refusal))}",)
         raise
     if calls.adds_time:
         return frames, _described(captured, plan, calls, why)
@@ -91,7 +93,13 @@ def _described(captured: Captured, plan: Plan, calls: Calls, why: str) -> Captur
             f"The file starts from the values now in {_listed(plan.memory.preset)}. "
             "If earlier calls left them there, reset the model and export it again."
         )
-    return replace(captured, notes=(*notes, *captured.notes), calls=calls)
+    limits = replace(captured.limits, causes={name: _plain(note) for name, note in captured.limits.causes.items()})
+    return replace(captured, notes=(*notes, *captured.notes), limits=limits, calls=calls)
+
+
+def _plain(text: str) -> str:
+    """Without the lines of seqx's own program."""
+    return _OWN_LINE.sub("The series of calls", text)
 
 
 def _of_length(calls: Calls) -> str:

@@ -14,7 +14,7 @@ from seqx.exporter.calls import carrying
 from seqx.exporter.calls.memory import Call, Memory, agree, memory_of, trying
 from seqx.exporter.capture.location import error_line
 from seqx.exporter.example import Example, TimeAxis
-from seqx.idioms.calls import Caller, framed, handed_on, in_frames, uneven_cuts, with_starts
+from seqx.idioms.repeated_calls import Caller, framed, handed_on, in_frames, uneven_cuts, with_starts
 from seqx.runtime.calls import Calls, Join
 from seqx.runtime.manifest import BATCH, TIME, Route
 

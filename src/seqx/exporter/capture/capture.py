@@ -21,9 +21,9 @@ from seqx.exporter.capture.tracer import READS_A_VALUE
 from seqx.exporter.capture.values.assertions import enforce
 from seqx.exporter.example import Example
 from seqx.exporter.ir.rewrite import Graph
-from seqx.idioms.calls import Caller
 from seqx.idioms.corrections import FIRST_OF_TIES, SETTLED
 from seqx.idioms.gradients import WITH_GRADIENTS, as_with_gradients
+from seqx.idioms.repeated_calls import Caller
 from seqx.runtime.calls import Calls
 from seqx.runtime.manifest import Route
 

@@ -4,7 +4,7 @@ from seqx.calling.holders import attribute_set
 from seqx.exporter.capture.audit.comparing import Comparer, Disagreement
 from seqx.exporter.capture.conditions import Limits
 from seqx.exporter.capture.recorder import Recorder, Trace
-from seqx.idioms.calls import Caller, even_cuts, uneven_cuts
+from seqx.idioms.repeated_calls import Caller, even_cuts, uneven_cuts
 
 _FEW_CALLS, _MANY_CALLS = 9, 4096
 
