@@ -101,7 +101,7 @@ def test_a_counter_of_calls_is_not_taken_to_be_harmless(tmp_path):
         m.total = y[:, -1:]
         return y
 
-    with pytest.raises(seqx.ExportError, match="keeps `calls`.*not known to equal one long call"):
+    with pytest.raises(seqx.ExportError, match=r"keeps `calls`.*not known to equal one long call"):
         seqx.export(Keeper(forgets, total=0, calls=0), (X[:, :1],), tmp_path / "m.onnx", max_length=50)
 
 
