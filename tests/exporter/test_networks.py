@@ -14,9 +14,9 @@ def network(kind, hidden):
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 @pytest.mark.parametrize(
-    ("hidden", "options", "prefix"), [(37, {}, "Fused"), (37, {"inline": True}, ""), (400, {}, "")], ids=str
+    ("hidden", "options", "prefix"), [(37, {}, "Fused"), (37, {"inline": True}, ""), (400, {}, "Fused")], ids=str
 )
-def test_small_layers_are_fused_and_run_without_the_kernels_too(kind, hidden, options, prefix, tmp_path):
+def test_layers_are_fused_and_run_without_the_kernels_too(kind, hidden, options, prefix, tmp_path):
     model, x, path = network(kind, hidden), noise(3, 40, 20), tmp_path / "m.onnx"
     export_and_compare(model, x, path, **options)
     assert [op for op in op_types(path) if op.endswith(kind)] == [prefix + kind]

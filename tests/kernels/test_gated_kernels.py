@@ -1,4 +1,4 @@
-"""FusedLSTM and FusedGRU against PyTorch's own layers in float64."""
+"""The LSTM and GRU ops against PyTorch's own layers in float64."""
 
 import numpy as np
 import onnx
@@ -97,3 +97,50 @@ def test_every_short_input_and_a_wrong_size_are_refused(kernel, name):
     for hidden in (0, -1, 22, 2**63 - 1):
         with pytest.raises(Exception, match=refusal):
             kernel(name, hidden=hidden).run(None, inputs)
+
+
+def quantized_case(name, time=9, batch=6, depth=13, hidden=21):
+    """The quantised op's inputs, and what the float kernel, tested above, gives for the weights that they stand for."""
+    rng, (inputs, _) = np.random.default_rng(0), case(name.replace("Quantized", "Fused"), time, batch, depth, hidden)
+    coded = {"scales": rng.uniform(0.5, 1, inputs["bias"].shape).astype(np.float32)}
+    for place, (side, size) in enumerate({"input": depth, "hidden": hidden}.items()):
+        panels, _, gates, _ = inputs[f"{side}_weight"].shape
+        codes = rng.integers(-128, 128, (panels, -(-size // 2), gates, 16, 2), np.int8)
+        gain = (rng.uniform(0.5, 1, size) / 100 / size**0.5).astype(np.float32)
+        levels = np.moveaxis(codes, 4, 2).reshape(panels, -1, gates, 16)[:, :size]
+        inputs[f"{side}_weight"] = levels * gain[:, None, None] * coded["scales"][:, place, None]
+        coded |= {f"{side}_gain": gain, f"{side}_codes": codes}
+    expected = op_session(name.replace("Quantized", "Fused"), "kernel", hidden=hidden).run(None, inputs)
+    return {key: value for key, value in inputs.items() if "weight" not in key} | coded, expected
+
+
+each_quantized_op = pytest.mark.parametrize("name", ["QuantizedLSTM", "QuantizedGRU"])
+
+
+@guard_pages
+@each_quantized_op
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@given(sizes=st.tuples(st.integers(0, 12), *[st.integers(1, 70)] * 3), at_end=st.booleans())
+def test_quantized_shapes_between_guard_pages(level, name, sizes, at_end):
+    inputs, expected = quantized_case(name, *sizes)
+    session = open_session(op_model(name, hidden=sizes[3]), kernels=True, threads=1)
+    assert_matches(run_guarded(session, inputs, expected, at_end), expected, 2e-4)
+
+
+@each_quantized_op
+def test_the_quantized_definition(name):
+    inputs, expected = quantized_case(name)
+    for form in ("inline", "function"):
+        assert_matches(op_session(name, form, hidden=21).run(None, inputs), expected)
+
+
+@pytest.mark.parametrize(("name", "hidden"), [("FusedLSTM", 250), ("FusedGRU", 250), ("QuantizedLSTM", 420)])
+def test_a_team_shares_each_step_of_a_large_layer(name, hidden):
+    make, tolerance = (case, 1e-5) if name in LAYERS else (quantized_case, 2e-4)
+    for time, batch in ((0, 2), (1, 1), (14, 5)):
+        inputs, expected = make(name, time, batch, hidden + 3, hidden)
+        alone = open_session(op_model(name, hidden=hidden), kernels=True, threads=1).run(None, inputs)
+        assert_matches(alone, expected, tolerance)
+        team = open_session(op_model(name, hidden=hidden), kernels=True, threads=3)
+        for _ in range(5):
+            np.testing.assert_equal(run_in_place(team, {key: value.copy() for key, value in inputs.items()}), alone)

@@ -21,6 +21,7 @@ class Kernel:
 
 
 _INTEGER_PRODUCTS = ("avx2_vnni", "avx512_vnni", "dotprod")
+_PAIR_PRODUCTS = ("avx2_vnni", "avx512_vnni")
 
 KERNELS = (
     Kernel(signatures.SELECTIVE_SCAN, "selective_scan"),
@@ -29,6 +30,10 @@ KERNELS = (
     Kernel(signatures.LINEAR_RECURRENCE, "linear_recurrence"),
     Kernel(signatures.FUSED_LSTM, "fused_lstm", phases=2),
     Kernel(signatures.FUSED_GRU, "fused_gru", phases=2),
+    Kernel(signatures.QUANTIZED_LSTM, "quantized_lstm", 2, extensions=_PAIR_PRODUCTS),
+    Kernel(signatures.QUANTIZED_GRU, "quantized_gru", 2, extensions=_PAIR_PRODUCTS),
+    Kernel(signatures.DENSE_CONV, "dense_conv"),
+    Kernel(signatures.QUANTIZED_CONV, "quantized_conv", 2, extensions=_PAIR_PRODUCTS),
     Kernel(signatures.CAUSAL_CONV, "causal_conv"),
     Kernel(signatures.RMS_NORM, "rms_norm"),
     Kernel(signatures.GEOMETRIC_ATTENTION, "geometric_attention", phases=2),

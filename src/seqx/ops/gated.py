@@ -59,3 +59,27 @@ def fused_gru(x, input_weight, hidden_weight, bias, past, hidden: int):
     steps, last = op.GRU(x, W, R, B, None, op.Unsqueeze(past, [0]), hidden_size=hidden, linear_before_reset=1)
     y, present = with_nans(x, past, op.Squeeze(steps, [1]), op.Squeeze(last, [0]))
     return y, present
+
+
+@script()
+def _decode(gain, codes, scales, side):
+    """From [panels, pairs, gates, 16, 2] to [panels, depth, gates, 16]."""
+    spread = op.Transpose(op.Cast(codes, to=1), perm=[0, 1, 4, 2, 3])
+    levels = op.Reshape(spread, op.Concat([0, -1], op.Shape(scales, start=2), axis=0))
+    return op.Slice(levels, [0], op.Shape(gain), [1]) * op.Unsqueeze(gain, [1, 2]) * op.Gather(scales, side, axis=1)
+
+
+@script()
+def quantized_lstm(x, input_gain, input_codes, hidden_gain, hidden_codes, scales, bias, past, past_cell, hidden: int):
+    input_weight = _decode(input_gain, input_codes, scales, op.Constant(value_ints=[0]))
+    hidden_weight = _decode(hidden_gain, hidden_codes, scales, op.Constant(value_ints=[1]))
+    y, present, present_cell = fused_lstm(x, input_weight, hidden_weight, bias, past, past_cell, hidden)
+    return y, present, present_cell
+
+
+@script()
+def quantized_gru(x, input_gain, input_codes, hidden_gain, hidden_codes, scales, bias, past, hidden: int):
+    input_weight = _decode(input_gain, input_codes, scales, op.Constant(value_ints=[0]))
+    hidden_weight = _decode(hidden_gain, hidden_codes, scales, op.Constant(value_ints=[1]))
+    y, present = fused_gru(x, input_weight, hidden_weight, bias, past, hidden)
+    return y, present

@@ -142,14 +142,26 @@ def _panels(columns: str) -> str:
     return f"({columns} + {PANEL - 1}) / {PANEL}"
 
 
-def _gated(name: str, definition: str, gates: int, states: tuple[str, ...]) -> Signature:
-    depths = {"input_weight": "depth", "hidden_weight": "hidden", "bias": "2"}
+def _gated(name: str, cell: str, states: tuple[str, ...]) -> Signature:
+    def by_gate(depth: str) -> str:
+        return f"{_panels('hidden')}, {depth}, {len(ONNX_GATES[cell])}, {PANEL}"
+
+    weights = [Tensor("input_weight", by_gate("depth")), Tensor("hidden_weight", by_gate("hidden"))]
+    if name == "Quantized":
+        weights = [
+            Tensor("input_gain", "depth"),
+            Tensor("input_codes", f"{by_gate('(depth + 1) / 2')}, 2", "int8"),
+            Tensor("hidden_gain", "hidden"),
+            Tensor("hidden_codes", f"{by_gate('(hidden + 1) / 2')}, 2", "int8"),
+            Tensor("scales", by_gate("2")),
+        ]
     return Signature(
-        name,
-        definition,
+        name + cell.upper(),
+        f"gated:{name.lower()}_{cell}",
         inputs=(
             Tensor("x", "time, batch, depth"),
-            *(Tensor(key, f"{_panels('hidden')}, {depth}, {gates}, {PANEL}") for key, depth in depths.items()),
+            *weights,
+            Tensor("bias", by_gate("2")),
             *(Tensor(f"past{state}", "batch, hidden") for state in states),
         ),
         outputs=(Tensor("y", "time, batch, hidden"), *(Tensor(f"present{state}", "batch, hidden") for state in states)),
@@ -158,8 +170,33 @@ def _gated(name: str, definition: str, gates: int, states: tuple[str, ...]) -> S
     )
 
 
-FUSED_LSTM = _gated("FusedLSTM", "gated:fused_lstm", len(ONNX_GATES["lstm"]), ("", "_cell"))
-FUSED_GRU = _gated("FusedGRU", "gated:fused_gru", len(ONNX_GATES["gru"]), ("",))
+FUSED_LSTM, QUANTIZED_LSTM = (_gated(name, "lstm", ("", "_cell")) for name in ("Fused", "Quantized"))
+FUSED_GRU, QUANTIZED_GRU = (_gated(name, "gru", ("",)) for name in ("Fused", "Quantized"))
+
+
+def _convolution(name: str, *weights: Tensor) -> Signature:
+    count = "(steps - dilation * (taps - 1) - 1 + stride) / stride"
+    return Signature(
+        f"{name}Conv",
+        f"convolutions:{name.lower()}_conv",
+        inputs=(Tensor("x", "*rows, steps, depth"), *weights, Tensor("bias", f"{_panels('columns')} * {PANEL}")),
+        outputs=(Tensor("y", f"*rows, {count}, columns"),),
+        integers=("columns", "taps", "stride", "dilation"),
+        requires=(
+            "columns > 0 && taps > 0 && stride > 0 && dilation > 0",
+            "(columns | taps | stride | dilation) < 2147483647",
+            "steps + stride > dilation * (taps - 1)",
+        ),
+    )
+
+
+DENSE_CONV = _convolution("Dense", Tensor("weight", f"{_panels('columns')}, taps, depth, {PANEL}"))
+QUANTIZED_CONV = _convolution(
+    "Quantized",
+    Tensor("gain", "depth"),
+    Tensor("codes", f"{_panels('columns')}, taps, (depth + 1) / 2, {PANEL}, 2", "int8"),
+    Tensor("scales", f"{_panels('columns')} * {PANEL}"),
+)
 
 CAUSAL_CONV = Signature(
     "CausalConv",
@@ -303,6 +340,10 @@ SIGNATURES = {
         LINEAR_RECURRENCE,
         FUSED_LSTM,
         FUSED_GRU,
+        QUANTIZED_LSTM,
+        QUANTIZED_GRU,
+        DENSE_CONV,
+        QUANTIZED_CONV,
         CAUSAL_CONV,
         RMS_NORM,
         GEOMETRIC_ATTENTION,

@@ -2,6 +2,7 @@
 
 from seqx.kernels.cpu.elementary import sigmoid_each, tanh
 from seqx.kernels.cpu.gated_cells import kernel_of
+from seqx.kernels.cpu.gated_products import FLOATS
 from seqx.kernels.cpu.target import LANES, inline
 from seqx.kernels.cpu.vector import fma, load, load_first, local, splat, store_first
 
@@ -19,4 +20,8 @@ def _cell(op, from_input, from_hidden, old, new, at, count):
     store_first(new, fma(keep, load_first(old, count) - candidate, candidate), count)
 
 
-plan, run = kernel_of(GATES, _cell)
+def gru_of(products):
+    return kernel_of(GATES, _cell, products)
+
+
+plan, run = gru_of(FLOATS)

@@ -1,7 +1,8 @@
 """FusedLSTM. The cell state is kept in its output."""
 
 from seqx.kernels.cpu.elementary import sigmoid_each, tanh
-from seqx.kernels.cpu.gated_cells import kernel_of, tile_rows
+from seqx.kernels.cpu.gated_cells import kernel_of
+from seqx.kernels.cpu.gated_products import FLOATS
 from seqx.kernels.cpu.runs import copy
 from seqx.kernels.cpu.target import LANES, inline
 from seqx.kernels.cpu.vector import fma, load, load_first, local, splat, store_first
@@ -22,12 +23,16 @@ def _cell(op, from_input, from_hidden, old, new, at, count):
     store_first(new, emit * tanh(cell), count)
 
 
-plan, _run = kernel_of(GATES, _cell)
+def lstm_of(products):
+    plan, run_cells = kernel_of(GATES, _cell, products)
+
+    @inline
+    def run(op, phase, tile):
+        if phase == 0 and tile == 0:
+            copy(op.present_cell, op.past_cell, op.batch * op.hidden)
+        run_cells(op, phase, tile)
+
+    return plan, run
 
 
-@inline
-def run(op, phase, tile):
-    if phase == 1:
-        first, end = tile_rows(op, tile)
-        copy(op.present_cell + first * op.hidden, op.past_cell + first * op.hidden, (end - first) * op.hidden)
-    _run(op, phase, tile)
+plan, run = lstm_of(FLOATS)

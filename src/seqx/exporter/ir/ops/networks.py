@@ -1,4 +1,4 @@
-"""A layer of nn.LSTM, nn.GRU or nn.RNN, in one direction: as a fused op where one is faster, and else as ONNX's own."""
+"""A layer of nn.LSTM, nn.GRU or nn.RNN, in one direction: as a fused op where there is one, and else as ONNX's own."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from seqx.exporter.ir import build, states
-from seqx.exporter.ir.dims import TIME, mentions, product
+from seqx.exporter.ir.dims import TIME, mentions
 from seqx.exporter.ir.flow import Chunk, Flow, Streamed
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.ops.base import Type
@@ -17,7 +17,6 @@ from seqx.ops import DOMAIN, gated
 from seqx.ops.functions import append_script
 from seqx.ops.signatures import FUSED_GRU, FUSED_LSTM, ONNX_GATES, PANEL, Signature
 
-_MOST_CACHED_WEIGHTS = 300_000
 _FIRST_STATE = 5
 
 
@@ -33,10 +32,7 @@ class Network(Several):
         return args[0], args[1:_FIRST_STATE], args[_FIRST_STATE:]
 
     def kernel(self, node: Node) -> Signature | None:
-        """With weights beyond a core's cache, ONNX's op wins by sharing each step out."""
-        x, weights, _ = self.parts(node.args)
-        is_small = sum(product(part.shape) for part in weights[:2]) <= _MOST_CACHED_WEIGHTS
-        return self.signature if is_small and x.dtype is torch.float32 else None
+        return self.signature if node.args[0].dtype is torch.float32 else None
 
     def result_types(self, node: Node) -> list[Type]:
         x, _, past = self.parts(node.args)
