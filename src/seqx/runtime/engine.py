@@ -16,6 +16,7 @@ from seqx.runtime.files import weights_beside
 from seqx.runtime.forking import never_free, watch_forks
 from seqx.runtime.graph_edits import ORT_VERSION
 from seqx.runtime.huge_pages import gather_pages, private_memory
+from seqx.runtime.in_place import LEAST_BYTES, InPlaceSlots, owned_states
 from seqx.runtime.model_file import ModelFile
 from seqx.runtime.replay import GpuRunner
 from seqx.runtime.slots import Arrays, BoundSlots, Slots
@@ -99,6 +100,8 @@ class OnnxEngine:
             self.no_replay_reason = f"a node on the CPU reads or writes {strays[0]}"
         replays = self.no_replay_reason is None
         self._gpu = GpuRunner(self.inference, self.manifest, device, replays) if device.is_gpu else None
+        overwrites = self.kernels and not device.is_gpu and not self.manifest.step_batch
+        self._owned = owned_states(file.path, self.manifest) if overwrites else set()
         _return_freed_memory()
         if not device.is_gpu:
             gather_pages(memory)
@@ -120,6 +123,9 @@ class OnnxEngine:
     def slots(self, batch: int, state: Arrays) -> Slots:
         if self._gpu:
             return self._gpu.slots(batch, state)
+        sizes = zip(self.manifest.states, state, strict=True)
+        if sum(array.nbytes for spec, array in sizes if spec.name in self._owned) >= LEAST_BYTES:
+            return InPlaceSlots(self.inference, self.manifest, batch, state, self._owned)
         return BoundSlots(self.inference, self.manifest, self.device, batch, state)
 
     def _open(self, graph: bytes | str, options: ort.SessionOptions) -> ort.InferenceSession:

@@ -46,9 +46,11 @@ def in_graph(data: Data, *numbers: int) -> list[Field]:
     return found
 
 
-def nodes(data: Data) -> list[Node]:
+def nodes(data: Data, mentioning: bytes = b"") -> list[Node]:
     found = []
     for field in in_graph(data, GRAPH_NODE):
+        if data.find(mentioning, field.start, field.end) < 0:
+            continue
         inputs, outputs, op_type, domain = (
             wire.values(data, field, number) for number in (NODE_INPUT, NODE_OUTPUT, NODE_TYPE, NODE_DOMAIN)
         )

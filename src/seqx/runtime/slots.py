@@ -96,14 +96,20 @@ class BoundSlots:
         return binding
 
     def _bind_state(self, source: int, target: int) -> ort.IOBinding:
-        states = self._manifest.states
-        if target not in self._slots:
-            self._slots[target] = [
-                first if state.in_place else self._device.buffer(*layout)
-                for state, first, layout in zip(states, self._slots[0], self._layout, strict=True)
-            ]
         binding = self._inference.io_binding()
-        for state, past, present in zip(states, self._slots[source], self._slots[target], strict=True):
+        for state, past, present in zip(self._manifest.states, self._slots[source], self._copy(target), strict=True):
             binding.bind_ortvalue_input(state.past, past.value)
             binding.bind_ortvalue_output(state.present, present.value)
         return binding
+
+    def _copy(self, slot: int) -> list[Buffer]:
+        """A slot's buffers, which are made when they are first needed."""
+        if slot not in self._slots:
+            parts = zip(self._shared_with(slot), self._layout, strict=True)
+            self._slots[slot] = [shared or self._device.buffer(*layout) for shared, layout in parts]
+        return self._slots[slot]
+
+    def _shared_with(self, slot: int) -> list[Buffer | None]:
+        """The buffers of other slots that a new one uses too."""
+        pairs = zip(self._manifest.states, self._slots[0], strict=True)
+        return [first if state.in_place else None for state, first in pairs]
