@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 from expert_models import Mixture
-from exporting import in_chunks, noise
+from exporting import in_chunks, noise, op_types
 
 import seqx
 
@@ -33,6 +33,8 @@ def test_the_experts_are_packed_and_the_router_is_kept(mode, step, most, tmp_pat
     assert weights[64, 6] == onnx.TensorProto.FLOAT
     assert (6, 64, 96) not in weights and (6, 96, 64) not in weights
     assert sum(kind == onnx.TensorProto.UINT8 and shape[0] == 6 for shape, kind in weights.items()) == 2
+    assert op_types(path).count("QuantizedExperts") == (0 if step else 2)
+    assert not {"Loop", "Unique"} & set(op_types(path))
     rare = torch.cat([torch.full_like(X[..., :1], 9), X[..., 1:]], -1)
     for kernels in (False,) if step else (True, False):
         session = seqx.Session(path, kernels=kernels)

@@ -40,5 +40,6 @@ KERNELS = (
     Kernel(signatures.GEOMETRIC_WEIGHTS, "geometric_weights"),
     Kernel(signatures.QUANTIZED_LINEAR, "quantized_linear", 2, extensions=_INTEGER_PRODUCTS),
     Kernel(signatures.QUANTIZED_EMBEDDING, "quantized_embedding"),
+    Kernel(signatures.QUANTIZED_EXPERTS, "quantized_experts", extensions=_INTEGER_PRODUCTS),
     Kernel(signatures.QUANTIZED_MAMBA, "quantized_mamba", 11, extensions=_INTEGER_PRODUCTS),
 )

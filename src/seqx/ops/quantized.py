@@ -49,6 +49,14 @@ def _rotate(rows, block: int):
 
 
 @script()
+def _product(rows, gain, codes, bits: int, block: int):
+    padded = op.Shape(codes, start=1, end=2) * _CHUNK
+    scaled = op.Pad(rows * gain, op.Concat([0, 0, 0], padded - op.Shape(gain), axis=0))
+    rotated = op.Reshape(_rotate(scaled, block), op.Concat([-1], padded, axis=0))
+    return op.MatMul(rotated, _levels(_unpack(codes, bits), bits))
+
+
+@script()
 def _part(y, leading, start, width):
     columns = op.Unsqueeze(width, [0])
     part = op.Slice(y, start, start + columns, [1])
@@ -74,13 +82,10 @@ def quantized_linear(
     added: bool,
     epsilon: float,
 ):
-    padded = op.Shape(codes, start=1, end=2) * _CHUNK
-    weights = _levels(_unpack(codes, bits), bits)
     rows = op.Reshape(x, op.Concat([-1], op.Shape(gain), axis=0))
     if normalize:
         rows = rows / op.Sqrt(op.ReduceSum(rows * rows, [1]) / op.Cast(op.Size(gain), to=1) + epsilon)
-    rows = op.Pad(rows * gain, op.Concat([0, 0, 0], padded - op.Shape(gain), axis=0))
-    y = op.MatMul(op.Reshape(_rotate(rows, block), op.Concat([-1], padded, axis=0)), weights) * scales
+    y = _product(rows, gain, codes, bits, block) * scales
     if biased:
         y = y + bias
     leading = op.Shape(x, end=-1)
@@ -101,3 +106,17 @@ def quantized_embedding(ids, scales, gain, codes, bits: int, block: int, count: 
     y = op.Slice(rows, [0], op.Shape(gain), [1]) * gain * op.Reshape(scales, [-1, 1])
     y = op.Reshape(y, op.Concat(op.Shape(ids), op.Shape(gain), axis=0), allowzero=1)
     return y
+
+
+@script()
+def quantized_experts(x, ids, gain, codes, scales, bits: int, block: int, columns: int):
+    rows, choices = op.Reshape(x, op.Concat([-1], op.Shape(gain, start=1), axis=0)), op.Reshape(ids, [-1])
+    width = op.Unsqueeze(op.Constant(value_int=columns), [0])
+    y = op.ConstantOfShape(op.Concat(op.Shape(choices), width, axis=0))
+    chosen, _, _, _ = op.Unique(op.Compress(choices, op.And(choices >= 0, choices < op.Shape(gain, end=1))))
+    for turn in range(op.Size(chosen)):
+        expert = op.Gather(chosen, turn)
+        places = op.Transpose(op.NonZero(op.Equal(choices, expert)))
+        own = _product(op.GatherND(rows, places), op.Gather(gain, expert), op.Gather(codes, expert), bits, block)
+        y = op.ScatterND(y, places, op.Slice(own * op.Gather(scales, expert), [0], width, [1]))
+    return op.Reshape(y, op.Concat(op.Shape(ids), width, axis=0), allowzero=1)

@@ -295,6 +295,19 @@ QUANTIZED_EMBEDDING = Signature(
     requires=(*_codes_fit(), f"count >= 0 && count <= panels * {PANEL}"),
 )
 
+QUANTIZED_EXPERTS = Signature(
+    "QuantizedExperts",
+    "quantized:quantized_experts",
+    inputs=(
+        Tensor("x", "*rows, depth"),
+        Tensor("ids", "*rows", "int64"),
+        *(Tensor(tensor.name, f"experts, {tensor.shape}", tensor.dtype) for tensor in _projection()),
+    ),
+    outputs=(Tensor("y", "*rows, columns"),),
+    integers=("bits", "block", "columns"),
+    requires=(*_codes_fit(), "experts > 0 && columns > 0 && columns < 2147483647", f"{_panels('columns')} == panels"),
+)
+
 _MAMBA_DEPTHS = {"in_": "depth", "x_": "channels", "dt_": "rank", "out_": "channels"}  # of each projection
 
 QUANTIZED_MAMBA = Signature(
@@ -350,6 +363,7 @@ SIGNATURES = {
         GEOMETRIC_WEIGHTS,
         QUANTIZED_LINEAR,
         QUANTIZED_EMBEDDING,
+        QUANTIZED_EXPERTS,
         QUANTIZED_MAMBA,
     )
 }

@@ -15,7 +15,7 @@ from seqx import ops
 from seqx.quantization.encoding import Encoded, in_panels
 from seqx.quantization.gathering import gather_into
 from seqx.quantization.layers import OUTPUTS, Layer, constant
-from seqx.quantization.routing import expert_of
+from seqx.quantization.routing import results_in_order, rows_and_experts
 from seqx.quantization.stacks import EncodedStack
 
 _SHAPE_SIZED = 32  # values: enough for arithmetic on shapes, and too few for a weight
@@ -50,23 +50,26 @@ class Rewriter:
                 self._look_up(lookup, [scales, gain, codes], encoded)
 
     def _pack_experts(self, layer: Layer, experts: Sequence[Encoded]) -> None:
-        """Each product looks up its expert's codes, as it did its matrix."""
+        """A loop over the experts becomes one node. In a step file, each product looks up its expert's codes."""
         parts = {
             "gain": [expert.gain for expert in experts],
             "codes": [expert.packed(layer.widths) for expert in experts],
             "scales": [in_panels(expert.scales, layer.widths) for expert in experts],
         }
         stacks = [self._initializer(f"{layer.name}.{part}", np.stack(arrays)) for part, arrays in parts.items()]
-        settings = {"bits": experts[0].bits, "block": experts[0].block, "first": layer.widths[0], "epsilon": 0.0}
-        settings |= dict.fromkeys(("second", "third", "normalize", "biased", "added"), 0)
+        coding, (width,) = {"bits": experts[0].bits, "block": experts[0].block}, layer.widths
         for (product,) in layer.products:
-            x, own = product.inputs[0], [self._node(product, "Gather", [stack, expert_of(product)]) for stack in stacks]
-            assert x is not None
-            inputs = [x, *(lookup.outputs[0] for lookup in own), self._no_bias, x]
-            node = self._node(product, "QuantizedLinear", inputs, OUTPUTS, **settings)
+            x, ids = rows_and_experts(product)
+            if last := results_in_order(product, self.model.graph):
+                node = self._node(last, "QuantizedExperts", [x, ids, *stacks], columns=width, **coding)
+            else:
+                own = [self._node(product, "Gather", [stack, ids]).outputs[0] for stack in stacks]
+                plain = dict.fromkeys(("second", "third", "normalize", "biased", "added"), 0) | coding
+                inputs = [x, *own, self._no_bias, x]
+                node = self._node(product, "QuantizedLinear", inputs, OUTPUTS, first=width, epsilon=0.0, **plain)
             for result in node.outputs:
                 result.dtype = ir.DataType.FLOAT
-            _take_over(product.outputs, node.outputs[:1])
+            _take_over((last or product).outputs, node.outputs[:1])
 
     def finish(self, inline: bool, static: bool) -> None:
         """`inline` leaves only standard ops, and `static` also leaves no arithmetic on shapes."""
@@ -161,6 +164,10 @@ def _take_over(old: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
 def _remove_if_unused(node: ir.Node | None) -> None:
     if node is not None and node.graph is not None and not any(v.uses() or v.is_graph_output() for v in node.outputs):
         producers = [value.producer() for value in node.inputs if value is not None]
+        if node.op_type == "Loop":  # its body's nodes would still count as uses
+            body = node.attributes["body"].as_graph()
+            body.outputs.clear()
+            body.remove(list(body), safe=True)
         node.graph.remove(node, safe=True)
         for producer in producers:
             _remove_if_unused(producer)

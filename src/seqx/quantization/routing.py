@@ -21,16 +21,22 @@ def expert_products(stack: ir.Value) -> list[ir.Node]:
     return products
 
 
-def expert_of(product: ir.Node) -> ir.Value:
-    return _input(_input(product.outputs[0], 1), 1)
-
-
 def rows_and_experts(product: ir.Node) -> tuple[ir.Value, ir.Value]:
     """The rows and the id of each. For a product in a loop over the experts, they are those of every turn."""
     rows = _input(product.outputs[0], 0)
     if (producer := rows.producer()) is None or producer.op_type != "Compress":
-        return rows, expert_of(product)
+        return rows, _input(_input(product.outputs[0], 1), 1)
     return _input(rows, 0), _input(_input(rows, 1), 0)
+
+
+def results_in_order(product: ir.Node, graph: ir.Graph) -> ir.Node | None:
+    """For a product in a loop over the experts, the node after the loop that gives each row its result."""
+    if rows_and_experts(product)[0] is product.inputs[0]:
+        return None
+    loops = (node for node in graph.all_nodes() if node.op_type == "Loop")
+    (joined,) = next(loop for loop in loops if loop.attributes["body"].as_graph() is product.graph).successors()
+    (ordered,) = joined.successors()
+    return ordered
 
 
 def _input(value: ir.Value, place: int) -> ir.Value:
