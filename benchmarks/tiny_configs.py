@@ -8,7 +8,7 @@ VOCABULARY = 128
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size "
     "shape_vocab_size pronunciation_vocab_size encoder_hash_byte_group_vocab",
-    64: "adapter_in_dim adapter_input_size "
+    64: "adapter_in_dim adapter_out_dim adapter_input_size "
     "hidden_size d_model n_embd n_embed emb_dim embedding_size embed_dim word_embed_proj_dim "
     "lru_width input_embedding_size output_embedding_size attention_hidden_size embedding_dim",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner dff d_inner dim_ff ffn_hidden_size "
@@ -45,6 +45,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "doge": {"keep_window_size": 256},
     "dory": dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2)
     | {
         "num_hidden_layers": 6,

@@ -43,6 +43,10 @@ def test_an_obstacle_for_onnx_alone_is_not_listed_for_torchscript(tmp_path):
     assert lines_named(refusal(has_many_obstacles, tmp_path, format="torchscript"), has_many_obstacles) == [1, 2, 3, 5]
 
 
+def test_rounding_to_float8_is_named(tmp_path):
+    assert "rounds to torch.float8_e4m3fn" in str(refusal(lambda m, x: x.to(torch.float8_e4m3fn).float(), tmp_path))
+
+
 def test_a_condition_that_torch_notes_is_blamed_on_the_models_line(tmp_path):
     def function(m, x):
         y = F.fold(x.mT[:, :4], (3, x.shape[1] // 2 + 1), 2)

@@ -66,6 +66,13 @@ def with_sink(self, scores, x):
     return (scores - scores.amax(-1, keepdim=True)).softmax(-1)[..., :-1]
 
 
+def biased_from_the_end(power):
+    def weigh(self, scores, x):
+        return (scores + self.bias[..., -x.shape[1] :]).masked_fill(age(x) < 0, -math.inf).softmax(-1)
+
+    return attending(weigh, bias=torch.tensor([0.5, 0.01]).view(2, 1, 1) * -(torch.arange(79.0, -1, -1) ** power))
+
+
 def with_memory(self, x):
     q, k, v = heads(x)
     k, v = (torch.cat([self.memory.expand(len(x), -1, -1, -1), part], 2) for part in (k, v))
@@ -146,6 +153,7 @@ STREAMING = {
     "learned_table": lambda: attending(
         lambda self, s, x: (s * self.gains[: x.shape[1], : x.shape[1]]).tril(), gains=noise(70, 70)
     ),
+    "alibi_from_the_end": lambda: biased_from_the_end(1),
     "segments": lambda: attending(same_segment),
     "reverse_sums": lambda: attending(reverse_sums),
     "triangle_of_ones": lambda: Lambda(lambda _, x: torch.ones(x.shape[1], x.shape[1]).tril() @ x),
@@ -171,6 +179,7 @@ LOOKING_AHEAD = {
     "capped_mask": lambda: attending(lambda _, s, x: s.masked_fill(age(x) < 0, -math.inf).tanh().softmax(-1)),
     "over_queries": lambda: attending(lambda _, s, x: s.masked_fill(age(x) < 0, -math.inf).softmax(-2)),
     "mean_over_keys": lambda: Lambda(lambda _, x: (x @ x.mT).tril().mean(-1, keepdim=True) * x),
+    "curved_bias_from_the_end": lambda: biased_from_the_end(0.5),
     "hole_in_a_table": lambda: from_table(torch.ones(80, 80).tril().index_fill(1, torch.tensor([60]), 1)),
 }
 

@@ -135,6 +135,10 @@ class Dispatcher(Counting):
                 if joined is not None:
                     return self.wrap(joined)
             twins = self._twins(func, name, args, kwargs)
+            if torch.is_tensor(twins) and twins.is_floating_point() and twins.itemsize == 1:
+                if self.is_constant((args, kwargs)):
+                    return NotImplemented
+                raise Refusal(f"rounds to {twins.dtype}, which seqx cannot write. Leave that rounding out for export")
             try:
                 if _is_complex([twins]) and name not in MOVING:
                     return NotImplemented
