@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from seqx.runtime.session import Session
 
 DEFAULT_LENGTH = 512
+_SOUND_SECONDS = 4
 
 
 @with_source_flags
@@ -36,6 +37,12 @@ def bench(
     *,
     length: Annotated[int | None, Option(min=1, metavar="N", help=f"Steps in a prefill [{DEFAULT_LENGTH}].")] = None,
     batch: Annotated[int | None, Option(min=1, metavar="N", help="Rows in a call [1].")] = None,
+    frame: Annotated[
+        int | None, Option(min=1, metavar="N", help="Steps in each timed feed. By default, the model's hop.")
+    ] = None,
+    sample_rate: Annotated[
+        float | None, Option(min=0.001, metavar="HZ", help="Input steps in a second, if the file does not say.")
+    ] = None,
     seconds: Annotated[float, Option(min=0, max=3600, metavar="X", help="Time to spend on each measurement.")] = 1.0,
     device: Device = "cpu",
     tf32: Tf32 = False,
@@ -53,18 +60,21 @@ def bench(
     from seqx.parity.torchscript import open_session
     from seqx.runtime.inputs import require_batch, require_whole_length
     from seqx.runtime.measurement import measure
+    from seqx.runtime.waveforms import steps_per_second, usual_frame
 
     flags.require_source(source)
     with working(f"Timing {model}") as progress:
         session = open_session(model, device=device, threads=threads, kernels=kernels, tf32=tf32)
         manifest = session.manifest
-        length = length or manifest.fitted_length(DEFAULT_LENGTH)
+        rate = sample_rate or steps_per_second(manifest)
+        frame = frame or usual_frame(manifest, rate)
+        length = length or manifest.fitted_length(max(DEFAULT_LENGTH, round((rate or 0) * _SOUND_SECONDS), 8 * frame))
         batch = batch or manifest.fitted_batch(1)
         require_batch(manifest, batch)
         require_whole_length(manifest, length)
         inputs = draw(manifest, batch, length)
         # Before PyTorch is loaded, so that the memory is the file's own.
-        measurement, pytorch_seconds = measure(session, inputs, seconds), None
+        measurement, pytorch_seconds = measure(session, inputs, seconds, frame), None
         if source:
             progress(f"Timing {source} in PyTorch")
             with flags.opened(source) as loaded:
@@ -73,6 +83,8 @@ def bench(
         figures: dict[str, Any] = asdict(measurement) | {
             "prefill_tokens_per_second": measurement.prefill_tokens_per_second,
             "pytorch_prefill_seconds": pytorch_seconds,
+            "real_time_factor": rate and measurement.real_time_factor(rate),
+            "frame_real_time_factor": rate and measurement.frame_real_time_factor(rate),
             "tf32": tf32,
             "cuda_graph": session.no_replay_reason is None,
         }
@@ -81,7 +93,7 @@ def bench(
         say(f"{model} on {device}, {'with' if session.kernels else 'without'} kernels")
         if session.device.is_gpu:
             say(f"TF32 is {'on' if tf32 else 'off'}. One step {replay_in_words(session.no_replay_reason)}.")
-        say_measurement(measurement, pytorch_seconds, device)
+        say_measurement(measurement, pytorch_seconds, device, rate)
 
 
 def time_pytorch(
@@ -101,10 +113,15 @@ def time_pytorch(
         return median_seconds(lambda: original(*inputs), seconds)
 
 
-def say_measurement(measured: "Measurement", pytorch_seconds: float | None, device: str = "cpu") -> None:
+def say_measurement(
+    measured: "Measurement", pytorch_seconds: float | None, device: str = "cpu", rate: float | None = None
+) -> None:
+    """`rate` is the input's steps in a second, where it is sound."""
     tokens = measured.batch * measured.length
 
     def speed(seconds: float, count: int) -> tuple[str, str]:
+        if rate:
+            return in_seconds(seconds), f"real-time factor {seconds * rate * measured.batch / count:.3g}"
         return in_seconds(seconds), f"{count / seconds:,.0f} tokens/s"
 
     rows = [(f"prefill of {measured.batch} x {measured.length}", *speed(measured.prefill_seconds, tokens), "")]
@@ -119,7 +136,9 @@ def say_measurement(measured: "Measurement", pytorch_seconds: float | None, devi
         )
     if measured.step_seconds is not None and measured.step_p99_seconds is not None:
         slow = f"99% within {in_seconds(measured.step_p99_seconds)}"
-        rows.append(("one step", *speed(measured.step_seconds, measured.batch), slow))
+        name = "one step" if measured.frame == 1 else f"a frame of {measured.frame} steps"
+        name += f" ({in_seconds(measured.frame / rate)} of sound)" if rate else ""
+        rows.append((name, *speed(measured.step_seconds, measured.batch * measured.frame), slow))
         rows.append(("state", in_bytes(measured.state_bytes), "", ""))
     if measured.peak_memory_bytes is not None:
         rows.append(("peak memory of the process", in_bytes(measured.peak_memory_bytes), "", ""))

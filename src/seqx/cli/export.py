@@ -34,7 +34,7 @@ def export(
         int | None, Option(min=1, metavar="N", help="The longest sequence. A step file with attention needs it.")
     ] = None,
     sample_rate: Annotated[
-        int | None, Option(min=1, metavar="HZ", help="The rate of the waveform that the model takes. Kept in the file.")
+        int | None, Option(min=1, metavar="HZ", help="The rate of the sound that the model takes, or else gives.")
     ] = None,
     step: Annotated[bool, Option("--step", help="One token a call: static shapes, standard ops, no loops.")] = False,
     batch: Annotated[int, Option(min=1, metavar="N", help="The fixed batch of a step file.")] = 1,
@@ -61,6 +61,8 @@ def export(
 
         refuse_overwriting(out, (*loaded.files, loaded.tokenizer))
         example = flags.make_example(loaded.model, max_length)
+        if sample_rate and example.sample_rate not in (None, sample_rate):
+            raise InputError(f"{flags.example} is sampled at {example.sample_rate} Hz, and not at {sample_rate} Hz.")
         result = pipeline.export(
             loaded.model,
             example.inputs,
@@ -76,7 +78,7 @@ def export(
             outputs=output or example.outputs,
             carry=flags.carried,
             call_length=flags.call_length,
-            sample_rate=sample_rate,
+            sample_rate=sample_rate or example.sample_rate,
             inline=inline,
             tolerance=tolerance,
             notes=loaded.notes,

@@ -71,7 +71,7 @@ class SourceFlags:
         ),
     ] = None
     example: Annotated[
-        Path | None, Option(metavar="INPUTS.npz", help="Real inputs, for masks and lengths that cannot be random.")
+        Path | None, Option(metavar="INPUTS.npz|SOUND.wav", help="Real inputs, for masks, lengths and sound.")
     ] = None
     time_axis: Annotated[
         str,

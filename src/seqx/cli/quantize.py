@@ -17,7 +17,8 @@ class Mode(StrEnum):
 
 
 Data = Annotated[
-    Path | None, Option(metavar="FILE", help="UTF-8 text, or a .npz of inputs, to calibrate and measure on.")
+    Path | None,
+    Option(metavar="FILE", help="UTF-8 text, a recording or a .npz of inputs, to calibrate and measure on."),
 ]
 Budget = Annotated[
     float | None,

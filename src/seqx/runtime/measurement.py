@@ -24,25 +24,34 @@ class Measurement:
     step_p99_seconds: float | None
     state_bytes: int
     peak_memory_bytes: int | None  # of the whole process
+    frame: int = 1  # how many steps each of those timed feeds has
+
+    def real_time_factor(self, rate: float) -> float:
+        """The time of a whole run, as a share of how long its input lasts at so many steps a second."""
+        return self.prefill_seconds * rate / self.length
+
+    def frame_real_time_factor(self, rate: float) -> float | None:
+        return self.step_seconds and self.step_seconds * rate / self.frame
 
 
-def measure(session: Session, inputs: Sequence[np.ndarray], seconds: float = 1.0) -> Measurement:
-    """Time whole runs on `inputs`, then single steps, for about `seconds` each."""
+def measure(session: Session, inputs: Sequence[np.ndarray], seconds: float = 1.0, frame: int = 1) -> Measurement:
+    """Time whole runs on `inputs`, then feeds of `frame` steps, for about `seconds` each."""
     chunk = read_chunk(session.manifest, inputs, {}, None, session.manifest.step_batch or 1)
     prefill = median_seconds(lambda: session.run(*chunk.arrays), seconds)
     step = p99 = None
     state_bytes = 0
     if session.streamable:
         limit = session.manifest.max_length or sys.maxsize
-        context = min(chunk.length, limit - min(_STEPS_IN_A_ROW, (limit + 1) // 2))
+        frame = min(frame, chunk.length, (limit + 1) // 2)
+        context = min(chunk.length, limit - min(_STEPS_IN_A_ROW * frame, (limit + 1) // 2)) // frame * frame
         stream = session.stream(chunk.batch)
         if context:
             stream.prefill(*select(session.manifest, chunk.arrays, slice(context)))
         start = stream.state()
         state_bytes = sum(value.nbytes for value in start.values.values())
         steps = [
-            [array.copy() for array in select(session.manifest, chunk.arrays, slice(at, at + 1))]
-            for at in np.arange(min(_STEPS_IN_A_ROW, limit - context)) % chunk.length
+            [array.copy() for array in select(session.manifest, chunk.arrays, slice(at, at + frame))]
+            for at in np.arange(min(_STEPS_IN_A_ROW, (limit - context) // frame)) % (chunk.length // frame) * frame
         ]
         samples: list[float] = []
         end = time.perf_counter() + seconds
@@ -56,7 +65,7 @@ def measure(session: Session, inputs: Sequence[np.ndarray], seconds: float = 1.0
                     break
         step, p99 = statistics.median(samples), float(np.percentile(samples, 99))
     rate = chunk.batch * chunk.length / prefill
-    return Measurement(chunk.batch, chunk.length, prefill, rate, step, p99, state_bytes, peak_memory())
+    return Measurement(chunk.batch, chunk.length, prefill, rate, step, p99, state_bytes, peak_memory(), frame)
 
 
 def median_seconds(call: Callable[[], object], seconds: float = 1.0) -> float:

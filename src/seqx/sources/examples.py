@@ -21,10 +21,13 @@ from seqx.calling.scripts import as_python
 from seqx.calling.scripts.attributes import following_assignments
 from seqx.errors import InputError
 from seqx.exporter import example
+from seqx.exporter.calls.memory import trying
 from seqx.runtime.files import read_arrays
 from seqx.runtime.inputs import with_batch_axis
 from seqx.runtime.manifest import BATCH, DTYPES, TIME, Shape, concrete
+from seqx.runtime.sound import is_sound
 from seqx.sources.arguments import parse_arguments
+from seqx.sources.sound_examples import sound_example
 from seqx.sources.user_code import blaming, seeded
 
 _BATCH_SIZE, _LENGTH = 2, 16
@@ -43,6 +46,7 @@ class Example:
     time_axis: int | dict[str, Any] | None
     synthetic: bool
     outputs: tuple[str, ...] | None  # those worth keeping, where not all are
+    sample_rate: int | None = None  # of a recording
 
 
 def make_example(
@@ -67,14 +71,25 @@ def make_example(
         )
     if inferred:
         declared = {_token_parameter(model): ("int64", (TIME, BATCH) if time_axis == 0 else (BATCH, TIME))}
+    rate = None
+    # The first call gets None for a state that it cannot go without.
+    fixed = dict.fromkeys(name for name in carried if name in _required(model)) | fixed
     with seeded():
-        if file is None:
+        if file and is_sound(file):
+            others = {name: _random(name, *declared[name], length) * 0 for name in carried if name in declared}
+            name = next(n for n in (*declared, *_parameters(model), "x") if n not in fixed and n not in carried)
+            shape, samples, rate = sound_example(
+                file,
+                declared[name][1] if name in declared else None,
+                call_length,
+                lambda array: _fault(model, _bind(model, fixed | others | {name: torch.tensor(array)})),
+            )
+            declared[name], tensors = ("float32", shape), {name: torch.tensor(samples), **others}
+        elif file is None:
             tensors = {name: _random(name, dtype, shape, length) for name, (dtype, shape) in declared.items()}
         else:
             tensors = _read_example(file, model, declared, time_axis)
-    # The first call gets zeros for a state that is only described, and None for one that it cannot go without.
     tensors = {name: t * 0 if name in carried and file is None else t for name, t in tensors.items()}
-    fixed = dict.fromkeys(name for name in carried if name in _required(model)) | fixed
     inputs = _bind(model, fixed | {name: as_input(model, tensor) for name, tensor in tensors.items()})
     axes: dict[str, Any] = {name: shape for name, (_, shape) in declared.items()}
     if time_axis is None:
@@ -86,7 +101,7 @@ def make_example(
         axes = {route: axes[name] for name, route in zip(tensors, routes, strict=True) if name in axes}
     layout = {name: axis for name, axis in axes.items() if name not in carried} if declared else time_axis
     if carried or call_length:  # the exporter finds how such calls run
-        return Example(inputs, layout, not file, None)
+        return Example(inputs, layout, not file, None, rate)
     trial = example.Example.of(model, inputs, layout, max_length)
     # One row, as in the exporter: a model may be right only for rows that run alone.
     arguments = trial.named if inferred else trial.arguments(trial.first_row())
@@ -111,7 +126,16 @@ def make_example(
     if inferred and not lookups.saw(*tensors.values()):
         raise InputError(f"The model does not start with an embedding, so its input is unknown. Give {_SPEC_HELP}.")
     only_logits = _is_from_transformers(model) and isinstance(result, Mapping) and "logits" in result
-    return Example(inputs, layout, not file, ("logits",) if only_logits else None)
+    return Example(inputs, layout, not file, ("logits",) if only_logits else None, rate)
+
+
+def _fault(model: nn.Module, inputs: tuple[Tensor, ...] | dict[str, Any]) -> str:
+    try:
+        with trying(model):
+            calling.call(model, calling.name_arguments(model, inputs))
+    except Exception as error:  # the user's own code
+        return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+    return ""
 
 
 def _parse_spec(text: str) -> tuple[str, str, Shape]:
