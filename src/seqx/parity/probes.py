@@ -118,9 +118,14 @@ def has_special(manifest: Manifest) -> bool:
     return any(spec.sampler.get("special") for spec in manifest.inputs)
 
 
+def is_measure(spec: Input) -> bool:
+    """Whether its values could as well be larger or smaller, unlike ids, masks and times."""
+    return _sampler(spec)["kind"] in _MEASURES
+
+
 def rescaled(manifest: Manifest, arrays: Sequence[np.ndarray], factor: float) -> tuple[np.ndarray, ...] | None:
     """The inputs with their measures multiplied, but not ids, masks or times. None if there is no measure."""
-    chosen = [_sampler(spec)["kind"] in _MEASURES for spec in manifest.inputs]
+    chosen = list(map(is_measure, manifest.inputs))
     with np.errstate(over="ignore"):
         scaled = tuple(
             np.asarray(a * np.float64(factor), a.dtype) if measure else a

@@ -13,11 +13,14 @@ from seqx.parity.criteria import Budget
 from seqx.quantization.calibration import observe
 from seqx.quantization.encoding import Encoded, encode
 from seqx.quantization.evaluation import errors_along
-from seqx.quantization.layers import Layer, find_layers
+from seqx.quantization.layers import Layer
 from seqx.quantization.passes import Inputs, batch_and_length, pieces
+from seqx.quantization.plain import Plain, round_plainly
 from seqx.quantization.precision import Plan
 from seqx.quantization.rewrite import Rewriter
+from seqx.quantization.rewrite_plain import PlainRewriter
 from seqx.quantization.samples import language_model
+from seqx.quantization.signals import layers_of
 from seqx.quantization.stacks import EncodedStack
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.session import Session
@@ -31,7 +34,7 @@ class Candidates:
     ) -> None:
         self.model, self.manifest = ir.load(path, format="protobuf"), manifest
         self.scratch, self.threads, self.progress = scratch, threads, progress
-        self.layers = find_layers(self.model)
+        self.layers = layers_of(self.model, manifest)
         self._moments: dict[str, Any] = {}
         self._encoded: dict[str, Encoded | EncodedStack] = {}
 
@@ -54,11 +57,15 @@ class Candidates:
     def write(self, plan: Plan, record: dict[str, Any], inline: bool, path: Path) -> Manifest:
         model = self.model.clone()
         rewriter = Rewriter(model)
-        for layer in find_layers(model):
+        plain: dict[ir.Value, Plain] = {}
+        for layer in layers_of(model, self.manifest):
             if plan[layer.name] == 16:
                 rewriter.halve(layer)
+            elif plan[layer.name] == 8 and layer.plain:
+                plain |= zip(layer.weights, (round_plainly(array, layer.plain) for array in layer.arrays), strict=True)
             elif plan[layer.name] < 16:
                 rewriter.pack(layer, self._encode(layer, plan[layer.name]))
+        PlainRewriter(model, plain).rewrite(inline)
         rewriter.finish(inline, static=self.manifest.step_batch is not None)
         computed = {value.name for node in model.graph for value in node.outputs}
         taps = tuple(tap for tap in self.manifest.taps if tap.value in computed)
@@ -70,7 +77,7 @@ class Candidates:
     def harm(self, plan: Plan, inputs: Inputs, budget: Budget) -> dict[str, float]:
         """Each layer's share of the budget when its weights alone are rounded."""
         model = self.model.clone()
-        model.graph.inputs.extend(weight for layer in find_layers(model) for weight in layer.weights)
+        model.graph.inputs.extend(weight for layer in layers_of(model, self.manifest) for weight in layer.weights)
         save_onnx(model, self.scratch)
         session = Session(self.scratch, threads=self.threads)
         expected, size = list(pieces(session, inputs)), batch_and_length(self.manifest, inputs)
@@ -86,6 +93,8 @@ class Candidates:
     def _rounded(self, layer: Layer, bits: int) -> list[np.ndarray]:
         if bits == 16:
             return [array.astype(np.float16).astype(np.float32) for array in layer.arrays]
+        if bits == 8 and layer.plain:
+            return [round_plainly(array, layer.plain).decoded() for array in layer.arrays]
         return layer.split(self._encode(layer, bits).decoded())
 
     def _encode(self, layer: Layer, bits: int) -> Encoded | EncodedStack:

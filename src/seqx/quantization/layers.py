@@ -13,13 +13,14 @@ import onnx_ir as ir
 
 from seqx.ops.signatures import CHUNK, PANEL
 from seqx.quantization.encoding import MAX_DEPTH
+from seqx.quantization.plain import Axes
 from seqx.quantization.routing import expert_products, routers
 
 OUTPUTS = 3  # of a QuantizedLinear
 
 _FEWEST_VALUES = 256
 _PLACES_OF_WEIGHTS = {"Conv": (1,), "Gemm": (1,), "GRU": (1, 2), "LSTM": (1, 2), "RNN": (1, 2), "MatMul": (0, 1)}
-_PLACES_OF_WEIGHTS |= {"FusedGRU": (1, 2), "FusedLSTM": (1, 2)}
+_PLACES_OF_WEIGHTS |= {"FusedGRU": (1, 2), "FusedLSTM": (1, 2), "DenseConv": (1,), "ConvTranspose": (1,)}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Layer:
     transposed: bool = False  # stored as [columns, depth]
     packable: bool = True  # if not, the least that it can take is float16
     is_stack: bool = False  # of experts' matrices, one of which each product looks up
+    plain: Axes | None = None  # set if its form at 8 bits is the plain one, which needs no packing
 
     @property
     def name(self) -> str:
@@ -108,7 +110,7 @@ def _layer_of(weight: ir.Value) -> Layer | None:
     uses = _uses(weight, transposed=False)
     lookups = [node for node, place, transposed in uses if _is_lookup(node, place) and not transposed]
     others = [use for use in uses if use[0] not in lookups]
-    if not all(_is_matrix(node, place) for node, place, _ in others):
+    if not all(_is_matrix(node, place, array) for node, place, _ in others):
         return None
     layouts = {transposed for _, _, transposed in others} | {True for _ in lookups}
     if array.ndim == 2 and len(layouts) == 1 and all((n.op_type, place) == ("MatMul", 1) for n, place, _ in others):
@@ -133,5 +135,6 @@ def _is_lookup(node: ir.Node, place: int) -> bool:
     return by_rows and constant(node.inputs[1]) is None
 
 
-def _is_matrix(node: ir.Node, place: int) -> bool:
-    return place in _PLACES_OF_WEIGHTS.get(node.op_type, ()) and node.attributes.get_int("group", 1) == 1
+def _is_matrix(node: ir.Node, place: int, array: np.ndarray) -> bool:
+    is_depthwise = node.attributes.get_int("group", 1) > 1 and array.shape[1:2] == (1,)
+    return place in _PLACES_OF_WEIGHTS.get(node.op_type, ()) and not is_depthwise

@@ -19,6 +19,7 @@ from seqx.quantization.passes import Inputs, batch_and_length, pieces
 from seqx.quantization.precision import MOST_GROWTH, Plan, first_plan, promoted
 from seqx.quantization.report import Accuracy, Change, QuantizationReport
 from seqx.quantization.samples import Samples, gather, language_model
+from seqx.quantization.spectra import other_spectra
 from seqx.runtime.files import PathLike, model_bytes, replacing, weights_beside
 from seqx.runtime.inputs import select
 from seqx.runtime.measurement import measure
@@ -141,16 +142,18 @@ class _Quantization:
             self.progress("Measuring the error")
             session = Session(self.draft, threads=self.threads)
             accuracy = self._accuracy(session, samples)
-            measured = accuracy.held_out, accuracy.other_text, accuracy.random, *accuracy.drift
+            measured = accuracy.held_out, accuracy.other_text, accuracy.other_spectra, accuracy.random, *accuracy.drift
             worst = max(filter(None, measured), key=lambda errors: errors.share)
             share, reason = worst.share, f"The best that it reached is: {worst}."
             if share <= 1:
                 if not (objection := self._objection(session, out)):
                     return plan, accuracy, session
                 share, reason, worst = 1.5, objection, accuracy.random
-            del session  # it may hold the draft's weights open
             texts = samples.other if samples.other and worst is accuracy.other_text else samples.held_out
             probe = samples.random if worst is accuracy.random else texts
+            if worst is accuracy.other_spectra:
+                probe = self._worst_spectrum(session, samples)[1]
+            del session  # it may hold the draft's weights open
             harm = harm or candidates.harm(first, self._shortened(probe, 2, _SENSITIVITY_STEPS), self.budget)
             better = promoted(candidates.layers, first, plan, harm, _AIM / share)
             if better == plan:
@@ -179,15 +182,20 @@ class _Quantization:
     def _shortened(self, inputs: Inputs, rows: int, steps: int) -> Inputs:
         return select(self.manifest, inputs, slice(self.manifest.fitted_length(steps)), slice(rows))
 
-    def _accuracy(self, session: Session, samples: Samples) -> Accuracy:
-        def errors(inputs: Inputs, parts: int = 1) -> list[Errors]:
-            size = batch_and_length(self.manifest, inputs)
-            got, expected = pieces(session, inputs), pieces(self.original, inputs)
-            return errors_along(self.manifest, self.budget, got, expected, size, parts)
+    def _errors(self, session: Session, inputs: Inputs, parts: int = 1) -> list[Errors]:
+        size = batch_and_length(self.manifest, inputs)
+        got, expected = pieces(session, inputs), pieces(self.original, inputs)
+        return errors_along(self.manifest, self.budget, got, expected, size, parts)
 
-        steps = batch_and_length(self.manifest, samples.long)[1]
+    def _worst_spectrum(self, session: Session, samples: Samples) -> tuple[Errors | None, Inputs]:
+        found = ((self._errors(session, x)[0], x) for x in other_spectra(self.manifest, samples.held_out))
+        return max(found, key=lambda pair: pair[0].share, default=(None, ()))
+
+    def _accuracy(self, session: Session, samples: Samples) -> Accuracy:
+        errors, steps = partial(self._errors, session), batch_and_length(self.manifest, samples.long)[1]
         held_out, random, drift = errors(samples.held_out)[0], errors(samples.random)[0], errors(samples.long, 4)
-        return Accuracy(held_out, random, tuple(drift), steps, errors(samples.other)[0] if samples.other else None)
+        other_text = errors(samples.other)[0] if samples.other else None
+        return Accuracy(held_out, random, tuple(drift), steps, other_text, self._worst_spectrum(session, samples)[0])
 
     def _perplexity(self, session: Session, samples: Samples) -> Change | None:
         places = language_model(self.manifest)

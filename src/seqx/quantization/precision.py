@@ -76,6 +76,7 @@ def promoted(layers: Sequence[Layer], first: Plan, plan: Plan, harm: Mapping[str
 
 def _allowed(layer: Layer, wanted: int) -> int:
     """The fewest bits, from those wanted up, that can hold the layer."""
-    bits = next(bits for bits in LADDER if bits >= wanted and (layer.packable or bits >= 16))
+    least = LADDER[0] if layer.packable else 8 if layer.plain else 16
+    bits = next(bits for bits in LADDER if bits >= max(wanted, least))
     overflows = bits == 16 and any(np.abs(array).max() > np.finfo(np.float16).max for array in layer.arrays)
     return 32 if overflows else bits

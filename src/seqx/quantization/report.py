@@ -27,6 +27,7 @@ class Accuracy:
     drift: tuple[Errors, ...]  # over each quarter of one long sequence
     drift_steps: int
     other_text: Errors | None = None  # for a language model that was given data: on text that it wrote itself
+    other_spectra: Errors | None = None  # for a model of signals: the worst of the held-out ones with a half made quiet
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class QuantizationReport:
             "Budget": f"{self.budget.amount}, met",
             "Held out": f"{accuracy.held_out}, on {self.data}",
             **({"Other text": f"{accuracy.other_text}, on the model's own"} if accuracy.other_text else {}),
+            **({"Other spectra": str(accuracy.other_spectra)} if accuracy.other_spectra else {}),
             "Random inputs": str(accuracy.random),
             "Drift": f"{', '.join(f'{error:.2g}' for error in drift)}, by quarter of {accuracy.drift_steps} steps",
         }
