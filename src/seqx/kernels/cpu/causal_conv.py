@@ -4,12 +4,13 @@ Only a row's first tile reads the past, and it writes the present when it is don
 """
 
 from seqx.kernels.cpu.elementary import silu_each
-from seqx.kernels.cpu.runs import copy
+from seqx.kernels.cpu.runs import copy, prefetch_run
 from seqx.kernels.cpu.target import LANES, inline
 from seqx.kernels.cpu.tiles import Plan, pieces, split
 from seqx.kernels.cpu.vector import fma, load_first, local, splat, store_first
 
 VECTORS = 4
+STEPS_AHEAD = 2
 TILE_FLOATS = 32768
 STRIP = 512  # channels whose weights and recent inputs fit in the first-level cache
 
@@ -47,6 +48,9 @@ def _convolve(op, row, t, first, vectors, lanes):
         for v in range(vectors):
             y[v] = fma(load_first(x + v * LANES, lanes), load_first(weight + v * LANES, lanes), y[v])
     result = op.y + (row * op.time + t) * op.channels + first
+    if op.time > STEPS_AHEAD:
+        prefetch_run(op.x + (row * op.time + t + STEPS_AHEAD) * op.channels + first, vectors * LANES)
+        prefetch_run(result + STEPS_AHEAD * op.channels, vectors * LANES)
     if op.silu:
         silu_each(y, vectors)
     for v in range(vectors):

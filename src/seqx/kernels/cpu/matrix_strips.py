@@ -1,6 +1,7 @@
 """One step of a matrix state, on a strip of its columns. The columns never meet, so a strip can run through all time.
 
-Each element goes through the same operations whatever the strip, the chunk or the place of a step in it.
+A decay that all rows share need not touch the state in each step. The state then lags behind by a `scale`, which
+divides what is written and multiplies what is read, until a later step applies it. That saves a product in three.
 """
 
 from typing import Any, NamedTuple
@@ -8,13 +9,15 @@ from typing import Any, NamedTuple
 from seqx.kernels.cpu.runs import copy, prefetch_run
 from seqx.kernels.cpu.target import LANES, REGISTERS, inline
 from seqx.kernels.cpu.tiles import FLOAT_BYTES
-from seqx.kernels.cpu.vector import fma, load_first, local, splat, store_first
+from seqx.kernels.cpu.vector import every, fma, load_first, local, splat, store_first
 from seqx.ops.signatures import ALONG_B
 
 VECTORS = REGISTERS // 8
 HALF = VECTORS // 2
 STRIP_BYTES = 32 * 1024  # to stay in the first-level cache
 ROWS_AHEAD = 8
+PAIR = 2 * VECTORS
+LEAST_SCALE, LARGEST_DEFERRED = 2.0**-40, 2.0**30  # which leave what is written far from overflow
 
 
 class Strip(NamedTuple):
@@ -87,3 +90,33 @@ def advance(feedback, vectors, lanes, strip, factors, along_k, along_b, by_q, by
             by_q[v] = fma(h[v], q, by_q[v])
             if feedback:
                 by_a[v] = fma(h[v], a, by_a[v])
+
+
+@inline
+def can_defer(scale, vectors, written):
+    """Whether the state may lag behind its decay by this factor, so that what is written is divided by it."""
+    fits = LEAST_SCALE < scale <= 1
+    for v in range(vectors):
+        fits &= every(abs(written[v]) < LARGEST_DEFERRED)
+    return fits
+
+
+@inline
+def advance_twice(vectors, lanes, strip, k, q, stride, along_k, by_q):
+    """Two steps with no decay, in one pass. The second's vectors follow the first's, and its k and q lie further on."""
+    together = min(vectors, 2)  # more than two at once measured slower
+    h = local(2, splat(0))
+    for part in range(vectors // together):
+        first = part * together
+        for n in range(strip.rows):
+            row = strip.old + n * strip.old_stride + first * LANES
+            for v in range(together):
+                h[v] = load_first(row + v * LANES, lanes)
+            for step in range(2):
+                key, query = splat(k[step * stride + n]), splat(q[step * stride + n])
+                for v in range(together):
+                    place = step * vectors + first + v
+                    h[v] = fma(along_k[place], key, h[v])
+                    by_q[place] = fma(h[v], query, by_q[place])
+            for v in range(together):
+                store_first(row + v * LANES, h[v], lanes)

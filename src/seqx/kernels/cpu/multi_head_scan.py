@@ -3,22 +3,32 @@
 import numpy as np
 
 from seqx.kernels.cpu.elementary import LOG2_E, exp2, silu_each, softplus
-from seqx.kernels.cpu.runs import copy, prefetch_run
+from seqx.kernels.cpu.matrix_strips import (
+    HALF,
+    PAIR,
+    VECTORS,
+    Factors,
+    advance,
+    advance_twice,
+    can_defer,
+    keep,
+    strip_at,
+    widest_strip,
+)
+from seqx.kernels.cpu.runs import prefetch_run
 from seqx.kernels.cpu.target import LANES, inline
-from seqx.kernels.cpu.tiles import FLOAT_BYTES, LINE, Plan, locate_strip, pieces, split
-from seqx.kernels.cpu.vector import fma, load_first, local, prefetch, splat, store, store_first
+from seqx.kernels.cpu.tiles import FLOAT_BYTES, Plan, locate_strip, pieces, split
+from seqx.kernels.cpu.vector import fma, load_first, local, splat, store, store_first
+from seqx.ops.signatures import NO_FEEDBACK
 
-VECTORS = 4
-WIDTH = VECTORS * LANES
-STEPS_AHEAD = 2
-STATES_AHEAD = 8  # in a single step, whose time goes to waiting for the state
+STEPS_AHEAD = 4
 
 
 @inline
 def plan(op, phase):
-    heads = op.batch * op.heads
+    heads, width = op.batch * op.heads, widest_strip(op.states)
     work = heads * op.time * op.width * (op.states + 8)
-    return Plan(heads * pieces(op.width, WIDTH), work // 24, op.states * WIDTH * FLOAT_BYTES, 0)
+    return Plan(heads * pieces(op.width, width), work // 24, op.states * width * FLOAT_BYTES, 0)
 
 
 @inline
@@ -34,60 +44,70 @@ def _step_sizes(op, head, first_step, count, steps, decays):
 
 
 @inline
-def _advance(op, vectors, lanes, at, old, new, old_stride, new_stride, B, C, step, decay, skip):
-    drive, y, h = local(VECTORS, splat(0)), local(VECTORS, splat(0)), local(VECTORS, splat(0))
-    for v in range(vectors):
-        x = load_first(op.x + at + v * LANES, lanes)
-        drive[v], y[v] = x * step, x * skip if skip != 0 else splat(0)
-    for n in range(op.states):
-        inward, outward = splat(B[n]), splat(C[n])
-        if op.time == 1:
-            prefetch_run(old + (n + STATES_AHEAD) * old_stride, vectors * LANES)
-            prefetch_run(new + (n + STATES_AHEAD) * new_stride, vectors * LANES)
-        for v in range(vectors):
-            h[v] = fma(load_first(old + n * old_stride + v * LANES, lanes), decay, drive[v] * inward)
-        for v in range(vectors):
-            store_first(new + n * new_stride + v * LANES, h[v], lanes)
-            y[v] = fma(h[v], outward, y[v])
+def _emit(op, vectors, lanes, at, read, scale, skip):
     gate = local(VECTORS, splat(0))
     for v in range(vectors):
         gate[v] = load_first(op.gate + at + v * LANES, lanes) if op.gated else splat(1)
     if op.gated:
         silu_each(gate, vectors)
     for v in range(vectors):
-        store_first(op.y + at + v * LANES, y[v] * gate[v], lanes)
+        skipped = load_first(op.x + at + v * LANES, lanes) * skip if skip != 0 else splat(0)
+        store_first(op.y + at + v * LANES, fma(read[v], scale, skipped) * gate[v], lanes)
+    ahead = at + STEPS_AHEAD * op.heads * op.width
+    prefetch_run(op.x + ahead, vectors * LANES)
+    prefetch_run(op.gate + ahead, vectors * LANES)
+    prefetch_run(op.y + ahead, vectors * LANES)
+
+
+@inline
+def _scan(op, vectors, lanes, row, head, first):
+    group, state = head // (op.heads // op.groups), (row * op.heads + head) * op.states * op.width + first
+    stride, skip = op.heads * op.width, op.skip[head]
+    steps, decays, decay = local(LANES, np.float32(0)), local(LANES, np.float32(0)), local(1, np.float32(0))
+    drive, y = local(PAIR, splat(0)), local(PAIR, splat(0))
+    scale, done, lane = np.float32(1), 0, LANES
+    while done < op.time:
+        t = row * op.time + done
+        if lane >= LANES - 1:
+            _step_sizes(op, head, t, op.time - done, steps, decays)
+            lane = 0
+        at, shared = (t * op.heads + head) * op.width + first, (t * op.groups + group) * op.states
+        B, C = op.B + shared, op.C + shared
+        strip = strip_at(
+            done, op.time, op.states, op.past + state, op.present + state, op.width, op.scratch, vectors * LANES
+        )
+        is_middle, scales = 0 < done < op.time - 2, (scale * decays[lane], scale * decays[lane] * decays[lane + 1])
+        for v in range(vectors):
+            drive[v] = load_first(op.x + at + v * LANES, lanes) * steps[lane]
+            drive[vectors + v] = load_first(op.x + at + stride * is_middle + v * LANES, lanes) * steps[lane + 1]
+            y[v] = y[vectors + v] = splat(0)
+        if is_middle and can_defer(scales[0], vectors, drive) and can_defer(scales[1], vectors, drive + vectors):
+            for v in range(vectors):
+                drive[v] *= np.float32(1) / scales[0]
+                drive[vectors + v] *= np.float32(1) / scales[1]
+            advance_twice(vectors, lanes, strip, B, C, op.groups * op.states, drive, y)
+            _emit(op, vectors, lanes, at, y, scales[0], skip)
+            _emit(op, vectors, lanes, at + stride, y + vectors, scales[1], skip)
+            scale, done, lane = scales[1], done + 2, lane + 2
+        else:
+            decay[0] = scales[0]
+            advance(NO_FEEDBACK, vectors, lanes, strip, Factors(decay, 0, B, B, C, C), drive, drive, y, y)
+            _emit(op, vectors, lanes, at, y, 1, skip)
+            scale, done, lane = np.float32(1), done + 1, lane + 1
 
 
 @inline
 def run(op, phase, tile):
-    row_and_head, first, count = locate_strip(tile, op.width, WIDTH)
+    row_and_head, first, count = locate_strip(tile, op.width, widest_strip(op.states))
     row, head = split(row_and_head, op.heads)
-    group = head // (op.heads // op.groups)
-    state = row_and_head * op.states * op.width + first
-    old, old_stride = op.past + state, op.width
-    steps, decays = local(LANES, np.float32(0)), local(LANES, np.float32(0))
-
-    for done in range(op.time):
-        t, lane = row * op.time + done, done % LANES
-        if lane == 0:
-            _step_sizes(op, head, t, op.time - done, steps, decays)
-        at = (t * op.heads + head) * op.width + first
-        for c in range(0, count, LINE):
-            ahead = at + STEPS_AHEAD * op.heads * op.width + c
-            prefetch(op.x + ahead)
-            prefetch(op.gate + ahead)
-            prefetch(op.y + ahead)
-        # Between the first step and the last, the state is in scratch, where it is aligned and compact.
-        new, new_stride = (op.present + state, op.width) if done == op.time - 1 else (op.scratch, WIDTH)
-        shared = (t * op.groups + group) * op.states
-        step = (old_stride, new_stride, op.B + shared, op.C + shared, steps[lane], decays[lane], op.skip[head])
-        if count == WIDTH:
-            _advance(op, VECTORS, LANES, at, old, new, *step)
-        else:
-            for c in range(0, count, LANES):
-                _advance(op, 1, count - c, at + c, old + c, new + c, *step)
-        old, old_stride = new, new_stride
-
     if op.time == 0:
-        for n in range(op.states):
-            copy(op.present + state + n * op.width, old + n * op.width, count)
+        state = row_and_head * op.states * op.width + first
+        keep(op.states, op.past + state, op.present + state, op.width, count)
+    elif count == VECTORS * LANES:
+        _scan(op, VECTORS, LANES, row, head, first)
+    else:
+        halved = HALF * LANES if HALF > 1 and count >= HALF * LANES else 0
+        if halved:
+            _scan(op, HALF, LANES, row, head, first)
+        for c in range(halved, count, LANES):
+            _scan(op, 1, count - c, row, head, first + c)
