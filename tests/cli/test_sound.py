@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import seqx
 from seqx.cli import execute
 from seqx.runtime.manifest import Output
-from seqx.runtime.sound import BLOCK, excerpts
+from seqx.runtime.sound import BLOCK, Recording, excerpts
 from seqx.runtime.waveforms import Layout, steps_for_each
 
 RATE = 8000
@@ -53,6 +53,12 @@ def test_each_channel_streams_and_keeps_its_encoding(cli, echo, name, encoding):
     assert "a row of its own" in cli("run", echo, name, "-o", "out.wav")
     got, rate = soundfile.read("out.wav")
     assert np.array_equal(got, echoed(SIGNAL)) and (rate, soundfile.info("out.wav").subtype) == (RATE, encoding)
+
+
+def test_blocks_of_an_mp3_are_its_samples(tmp_path):
+    soundfile.write(tmp_path / "in.mp3", np.sin(np.arange(4 * BLOCK) / 9) / 2, 16000)
+    blocks = np.concatenate(list(Recording(tmp_path / "in.mp3").blocks()))
+    assert np.allclose(blocks[:, 0], soundfile.read(tmp_path / "in.mp3")[0], atol=1e-6)
 
 
 def test_what_would_clip_is_kept_or_refused(cli, echo, tmp_path):
@@ -108,11 +114,15 @@ def test_a_model_of_features_takes_no_recording(cli):
     assert "0.50 s at 100 Hz, 2 channels" in cli("run", "m.onnx", "in.npy", "-o", "out.wav", "--sample-rate", 100)
 
 
-def test_excerpts_come_from_all_over_a_recording(echo, tmp_path):
+def test_excerpts_come_from_all_over_a_recording(tmp_path):
     soundfile.write(tmp_path / "in.wav", SIGNAL[:, 0], RATE)
-    rows = excerpts(tmp_path / "in.wav", seqx.Session(echo).manifest)
-    size = rows.shape[2]
-    assert len(rows) == 3 and np.array_equal(rows[[0, -1], 0], [SIGNAL[:size, 0], SIGNAL[-size:, 0]])
+    model = nn.Sequential(nn.Unflatten(1, (-1, 1)), nn.Linear(1, 64), nn.Linear(64, 64))
+    layer = seqx.export(model, (torch.randn(1, 8),), tmp_path / "m.onnx").path
+    rows = excerpts(tmp_path / "in.wav", seqx.Session(layer).manifest)
+    size = rows.shape[1]
+    assert len(rows) == 3 and np.array_equal(rows[[0, -1]], [SIGNAL[:size, 0], SIGNAL[2 * size : 3 * size, 0]])
+    report = seqx.quantize(layer, tmp_path / "small.onnx", "fp16", data=tmp_path / "in.wav")
+    assert "in.wav" in report.summary()
 
 
 def test_bench_gives_the_real_time_factor(cli, echo):

@@ -2,7 +2,6 @@
 
 import zipfile
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from seqx.runtime.session import Session
     from seqx.runtime.sound import Recording
 
+_LOUDEST_USUAL = 2
 _Rows = list[tuple[str, str]]
 
 
@@ -42,15 +42,15 @@ def run(
     """Run a recording or NumPy arrays through a model, and save the outputs."""
     from seqx.parity.torchscript import open_session
     from seqx.runtime.listening import joined, listen
-    from seqx.runtime.sound import is_sound, reading
+    from seqx.runtime.sound import Recording, is_sound
 
     refuse_overwriting(out, (model, inputs))
     if out.suffix.lower() not in (".npy", ".npz") and not is_sound(out):
         raise InputError(f"The output must end in .npy or .npz, or be a sound file such as a .wav, not {out.name!r}.")
     if sample_rate and not is_sound(out):
         raise InputError("--sample-rate is that of the sound file to write. seqx does not resample its input.")
-    with working(f"Running {model}"), ExitStack() as stack:
-        recording = stack.enter_context(reading(inputs)) if is_sound(inputs) else None
+    with working(f"Running {model}"):
+        recording = Recording(inputs) if is_sound(inputs) else None
         session = open_session(model, device=device, threads=threads, kernels=kernels, tf32=tf32)
         manifest = session.manifest
         names = [spec.name for spec in manifest.outputs]
@@ -116,6 +116,8 @@ def _notes(manifest: "Manifest", recording: "Recording") -> Iterable[str]:
 
     if not manifest.sample_rate:
         yield f"The model's sample rate is unknown, so {recording.rate} Hz was not checked. Export with --sample-rate."
+    if recording.peak > _LOUDEST_USUAL:
+        yield f"The input reaches {recording.peak:.3g}, where full scale is 1. The model got it unscaled."
     if input_layout(manifest).channels != recording.channels:
         yield f"The model takes one channel, so each of the {recording.channels} ran as a row of its own."
     if added := silence_needed(manifest, recording.length):

@@ -13,6 +13,7 @@ from seqx.runtime.files import read_arrays
 from seqx.runtime.inputs import along, read_chunk, require_ids, select
 from seqx.runtime.manifest import BATCH, TIME, Input, Manifest
 from seqx.runtime.session import Session
+from seqx.runtime.sound import excerpts, is_sound
 from seqx.runtime.text import Tokenizer, read_text
 
 DRIFT_STEPS = 4096
@@ -42,8 +43,9 @@ def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool)
     rows = _MANY_ROWS if thorough and not manifest.step_batch else _FEW_ROWS
     ids = targets = other = None
     parts: list[Inputs] = []
-    if data is not None and data.suffix.lower() in (".npz", ".npy"):
-        source, (calibration, held_out) = str(data), _halves(manifest, _arrays(manifest, data))
+    if data is not None and (is_sound(data) or data.suffix.lower() in (".npz", ".npy")):
+        given = [excerpts(data, manifest)] if is_sound(data) else _arrays(manifest, data)
+        source, (calibration, held_out) = str(data), _halves(manifest, given)
         parts.append(calibration)
     elif data is not None:
         source, windows = str(data), _text_windows(manifest, data, tokenizer, window)
@@ -106,7 +108,7 @@ def _text_windows(manifest: Manifest, path: Path, tokenizer: Path, window: int) 
     """At least three rows, each a window and the token after it."""
     place = _token_input(manifest)
     if place is None:
-        raise InputError(f"This model takes no tokens, so {path} must be a .npz file of its inputs.")
+        raise InputError(f"This model takes no tokens, so {path} must be a recording, or a .npz file of its inputs.")
     text = read_text(path, _MOST_CHARACTERS, f"{path} is neither UTF-8 text nor a .npz file. Save it as one of those.")
     ids = np.array(Tokenizer(tokenizer).encode(text), np.int64)
     if len(ids) < (fewest := max(_FEWEST_TOKENS, 3 * manifest.fitted_length(1) + 3)):

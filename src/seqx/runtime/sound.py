@@ -16,13 +16,14 @@ from seqx.runtime.waveforms import Layout, input_layout
 BLOCK = 2**15  # samples; about two seconds of speech
 
 _FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3", ".aif": "AIFF", ".aiff": "AIFF"}
+_NOT_WRITTEN = (".opus", ".m4a", ".aac", ".wma", ".webm", ".mp4")
 _LOSSLESS = ("PCM_16", "PCM_24", "PCM_32", "FLOAT")
 _MOST_WAV_SAMPLES = 2**30 - 2**10  # of four bytes each; its header counts in 32 bits
 _EXCERPTS = 12
 
 
 def is_sound(path: Path) -> bool:
-    return path.suffix.lower() in _FORMATS
+    return path.suffix.lower() in (*_FORMATS, *_NOT_WRITTEN)
 
 
 def _soundfile() -> Any:
@@ -34,31 +35,45 @@ def _soundfile() -> Any:
 
 
 class Recording:
-    """An open sound file. Its samples come as float32 [samples, channels], with full scale at 1."""
+    """A sound file, which is read through once to be measured. Samples come as float32, with full scale at 1."""
 
-    def __init__(self, path: Path, file: Any) -> None:
-        self.path, self._file = path, file
-        self.rate, self.channels, self.length, self.encoding = file.samplerate, file.channels, file.frames, file.subtype
+    def __init__(self, path: Path) -> None:
+        self.path, self.length, self.peak = path, 0, 0.0
+        with self._opened() as file:
+            self.rate, self.channels, self.encoding = file.samplerate, file.channels, file.subtype
+        for block in self.blocks():  # a header's length may be missing, or a guess
+            if (place := _first_not_finite(block)) is not None:
+                raise InputError(f"{path} holds NaN or infinity at {(self.length + place) / self.rate:.3f} s.")
+            self.length, self.peak = self.length + len(block), max(self.peak, float(abs(block).max()))
         if not self.length:
-            raise InputError(f"{path} holds no samples.")
+            raise InputError(f"{path} holds no samples, or its header says so.")
 
-    def read(self, start: int, count: int) -> np.ndarray:
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        soundfile = _soundfile()
+
+        class InOrder(soundfile.SoundFile):  # type: ignore[name-defined]
+            def seekable(self) -> bool:
+                """Or soundfile would seek after each read, which disturbs an MP3 decoder."""
+                return False
+
         try:
-            if start != self._file.tell():
-                self._file.seek(start)
-            block = self._file.read(count, "float32", always_2d=True)
-        except _soundfile().LibsndfileError as error:
-            raise InputError(f"{self.path} is damaged after {start / self.rate:.1f} s: {error.error_string}") from error
-        if not np.isfinite(block).all():
-            place = start + np.argmin(np.isfinite(block).all(1))
-            raise InputError(f"{self.path} holds NaN or infinity at {place / self.rate:.3f} s.")
-        return block
+            self.path.open("rb").close()  # libsndfile does not say why it cannot open a file
+            with InOrder(self.path) as file:
+                yield file
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
+        except soundfile.LibsndfileError as error:
+            raise InputError(
+                f"{self.path} is damaged, or not a sound file that can be read: {error.error_string}\n"
+                f"To convert another format: ffmpeg -i {self.path.name} converted.wav"
+            ) from error
 
     def blocks(self, size: int = BLOCK) -> Iterator[np.ndarray]:
-        start = 0
-        while len(block := self.read(start, size)):
-            yield block
-            start += len(block)
+        """Each is [samples, channels]."""
+        with self._opened() as file:
+            while len(block := file.read(size, "float32", always_2d=True)):
+                yield block
 
     def loudest(self) -> np.ndarray:
         """One block, or all of a shorter recording."""
@@ -84,33 +99,22 @@ class Recording:
         )
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[Recording]:
-    soundfile = _soundfile()
-    try:
-        path.open("rb").close()  # libsndfile does not say why it cannot open a file
-        file = soundfile.SoundFile(path)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except soundfile.LibsndfileError as error:
-        raise InputError(f"{path} is not a sound file that can be read: {error.error_string}") from error
-    with file:
-        yield Recording(path, file)
+def _first_not_finite(block: np.ndarray) -> int | None:
+    return None if np.isfinite(block).all() else int(np.argmin(np.isfinite(block).all(1)))
 
 
 def excerpts(path: Path, manifest: Manifest) -> np.ndarray:
     """The model's input, with a few stretches from all over a recording as its rows."""
-    layout = input_layout(manifest)
-    with reading(path) as recording:
-        recording.require_rate(manifest.sample_rate)
-        count = manifest.fitted_batch(_EXCERPTS) if BATCH in layout.shape else 1
-        size = min(BLOCK * _EXCERPTS // count, max(recording.length // count, min(BLOCK, recording.length // 3)))
-        size = manifest.fitted_length(size)
-        if recording.length < 2 * size and (count > 1 or recording.length < size):
-            raise InputError(f"{path} is too short to calibrate on one part of it and measure on another.")
-        starts = np.linspace(0, recording.length - size, min(count, recording.length // size)).astype(int)
-        rows = [recording.rows(recording.read(start, size), layout, manifest.max_batch) for start in starts.tolist()]
-    return layout.arranged(np.concatenate([part for part in rows if part.shape[1] == size]))
+    layout, recording = input_layout(manifest), Recording(path)
+    recording.require_rate(manifest.sample_rate)
+    count = manifest.fitted_batch(_EXCERPTS) if BATCH in layout.shape else 1
+    size = manifest.fitted_length(min(BLOCK * _EXCERPTS // count, recording.length // min(count, 3)))
+    whole = recording.length // size
+    if min(count, whole) < 2 and min(size, recording.length) < 2 * manifest.fitted_length(1):
+        raise InputError(f"{path} is too short to calibrate on one part of it and measure on another.")
+    chosen = set(np.linspace(0, whole - 1, min(count, whole)).astype(int).tolist())
+    blocks = (block for place, block in enumerate(recording.blocks(size)) if place in chosen)
+    return layout.arranged(np.concatenate([recording.rows(block, layout, manifest.max_batch) for block in blocks]))
 
 
 class Written(NamedTuple):
@@ -122,13 +126,14 @@ class Written(NamedTuple):
 
 def write_sound(path: Path, blocks: Iterable[np.ndarray], rate: int, encoding: str = "PCM_16") -> Written:
     """From blocks of [samples, channels]. They wait on disk until their peak is known, so that nothing is clipped."""
-    soundfile, kind = _soundfile(), _FORMATS[path.suffix.lower()]
+    soundfile, kind = _soundfile(), _FORMATS.get(path.suffix.lower())
+    if kind is None:
+        raise InputError(f"seqx writes sound as {', '.join(_FORMATS)}, and not as {path.suffix}.")
     with replacing(path) as draft, tempfile.TemporaryFile(dir=draft.parent) as spool:
         length, channels, peak = 0, 1, 0.0
         for block in blocks:
-            if not np.isfinite(block).all():
-                place = length + np.argmin(np.isfinite(block).all(1))
-                raise InputError(f"The model gives NaN or infinity at {place / rate:.3f} s, so {path} was not written.")
+            if (place := _first_not_finite(block)) is not None:
+                raise InputError(f"The model gives NaN or infinity at {(length + place) / rate:.3f} s.")
             length, channels, peak = length + len(block), block.shape[1], max(peak, float(abs(block).max(initial=0)))
             spool.write(block.astype(np.float32).tobytes())
         kind = "RF64" if kind == "WAV" and length * channels > _MOST_WAV_SAMPLES else kind

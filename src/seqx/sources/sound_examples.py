@@ -7,7 +7,7 @@ import numpy as np
 
 from seqx.errors import InputError
 from seqx.runtime.manifest import BATCH, TIME, Shape
-from seqx.runtime.sound import reading
+from seqx.runtime.sound import Recording
 from seqx.runtime.waveforms import Layout
 
 
@@ -18,8 +18,8 @@ def sound_example(
 
     With no `shape`, the usual ones are tried. Two rows come first, since a convolution takes one row for a channel.
     """
-    with reading(file) as recording:
-        block = recording.loudest()
+    recording = Recording(file)
+    block = recording.loudest()
     block = block[: len(block) // length * length or None] if length else block
     if shape is not None:
         if not (layout := Layout.of("float32", shape)):
