@@ -15,6 +15,7 @@ from seqx.exporter.emit.single_step import make_plain_step
 from seqx.exporter.ir.dims import spell
 from seqx.exporter.ir.onnx_writer import Writer
 from seqx.exporter.ir.rewrite import Graph
+from seqx.exporter.passes.fold_into_conv import fold_into_conv
 from seqx.exporter.passes.fuse_dense_conv import fuse_dense_conv
 from seqx.exporter.passes.unroll_loops import unroll_loops
 from seqx.exporter.stages import run
@@ -37,6 +38,7 @@ def to_onnx(
     graph = unroll_loops(graph, options.step_sizes) if options.step_sizes else graph
     writer = Writer(options.opset, options.step_sizes)
     standard = options.inline or bool(options.step_sizes)
+    graph = run(fold_into_conv, graph)
     graph = graph if standard else run(fuse_dense_conv, graph)
     translator = Translator(writer, weight_names, has_kernels=not standard)
     for name, node in graph.named_inputs.items():
