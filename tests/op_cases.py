@@ -9,6 +9,8 @@ SIZES = {
     "MultiHeadScan": {"batch": 2, "time": 19, "heads": 6, "width": 21, "groups": 2, "states": 5},
     "MatrixScan": {"batch": 2, "time": 19, "heads": 6, "width": 21, "groups": 2, "depth": 5},
     "LinearRecurrence": {"batch": 2, "time": 19, "channels": 37},
+    "ComplexRecurrence": {"batch": 2, "time": 19, "channels": 37},
+    "ModalScan": {"batch": 2, "time": 19, "channels": 37, "modes": 5},
     "CausalConv": {"batch": 2, "time": 19, "channels": 37, "taps": 4},
     "RMSNorm": {"rows": 5, "channels": 37},
     "GeometricAttention": {"batch": 2, "queries": 19, "keys": 23, "heads": 3, "depth": 20, "width": 7},

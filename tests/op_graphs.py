@@ -113,6 +113,8 @@ def op_inputs(name, seed=0, **sizes):
     if "decay" in inputs:
         inputs["decay"] = np.tanh(inputs["decay"])
         inputs["a"] /= 2 * max(sizes["depth"], 1)
+    for key in inputs.keys() & {"a_real", "a_imag", "rate_real", "rate_imag"}:
+        inputs[key] = 0.7 * np.tanh(inputs[key]) - (key == "rate_real")
     if "start" in inputs:
         inputs["start"], inputs["offset"] = np.zeros((2, sizes["batch"]), np.int64)
     return inputs

@@ -47,6 +47,23 @@ def linear_recurrence(a, b, past):
     return h, past
 
 
+def complex_recurrence(a_real, a_imag, b_real, b_imag, past_real, past_imag):
+    h = np.empty((2, *b_real.shape))
+    for t in range(b_real.shape[1]):
+        real = a_real[:, t] * past_real - a_imag[:, t] * past_imag + b_real[:, t]
+        past_real, past_imag = h[:, :, t] = real, a_real[:, t] * past_imag + a_imag[:, t] * past_real + b_imag[:, t]
+    return *h, past_real, past_imag
+
+
+def modal_scan(x, rate_real, rate_imag, weight_real, weight_imag, past_real, past_imag):
+    y, real, imag = np.empty_like(x), past_real, past_imag
+    for t in range(x.shape[1]):
+        change = rate_real * real - rate_imag * imag + x[:, t, None], rate_real * imag + rate_imag * real
+        real, imag = real + change[0], imag + change[1]
+        y[:, t] = (weight_real * real - weight_imag * imag).sum(1)
+    return y, real, imag
+
+
 def causal_conv(x, weight, bias, past, silu):
     padded, time = np.concatenate([past, x], 1), x.shape[1]
     y = bias + sum(tap * padded[:, k : k + time] for k, tap in enumerate(weight))
@@ -99,6 +116,8 @@ REFERENCES = {
     "MultiHeadScan": multi_head_scan,
     "MatrixScan": matrix_scan,
     "LinearRecurrence": linear_recurrence,
+    "ComplexRecurrence": complex_recurrence,
+    "ModalScan": modal_scan,
     "CausalConv": causal_conv,
     "RMSNorm": rms_norm,
     "GeometricAttention": geometric_attention,

@@ -56,7 +56,10 @@ class Dice(random.Random):
     def feeds(self, nodes, sizes):
         """Integers are from 0 to 2."""
         values = {node: self.tensor(*(bind(size, sizes) for size in node.shape)) for node in nodes}
-        return {n: (x if n.dtype.is_floating_point else x.abs() * 9 % 3).to(n.dtype) for n, x in values.items()}
+        values |= {node: torch.complex(x, x.cos()) for node, x in values.items() if node.dtype.is_complex}
+        return {
+            n: (x if n.dtype.to_real().is_floating_point else x.abs() * 9 % 3).to(n.dtype) for n, x in values.items()
+        }
 
 
 def weight(*shape):

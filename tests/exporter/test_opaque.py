@@ -24,18 +24,6 @@ def pointwise_in_a_loop(m, x):
     return torch.stack(steps, 1)
 
 
-def filtered(m, x):
-    modes = torch.fft.rfft(x, dim=1)
-    kept = torch.zeros(*modes.shape, dtype=torch.cfloat)
-    kept[:, :1] = modes[:, :1].flip(2)
-    return torch.fft.irfft(kept, n=x.shape[1], dim=1)
-
-
-def rotary(m, x):
-    turns = torch.polar(torch.ones(50, 3), m.angles)[: x.shape[1]]
-    return torch.view_as_real(torch.view_as_complex(x.unflatten(2, (3, 2))) * turns).flatten(2)
-
-
 def test_a_pointwise_call_streams_and_leaves_a_loop(tmp_path):
     export_and_compare(Lambda(pointwise_in_a_loop), noise(3, 40, 6), tmp_path / "m.onnx")
     assert op_types(tmp_path / "m.onnx").count("Asinh") == 1
@@ -57,22 +45,6 @@ def test_the_opset_rises_only_for_a_translation_that_needs_it(tmp_path):
     manifest = export_and_compare(model, noise(3, 40, 6), tmp_path / "m.onnx")
     assert onnx.load(tmp_path / "m.onnx").opset_import[0].version == 18
     assert any("The opset is 18, because `bitwise_and` at test_opaque.py" in note for note in manifest.notes)
-
-
-@pytest.mark.parametrize("format", ["onnx", "torchscript"])
-def test_complex_values_between_transforms(format, tmp_path):
-    model = Lambda(filtered)
-    manifest = seqx.export(model, EXAMPLE, tmp_path / "m", format=format).manifest
-    assert manifest.max_length is None and not manifest.streamable
-
-
-def test_a_complex_product_streams(tmp_path):
-    export_and_compare(Lambda(rotary, angles=noise(50, 3)), noise(3, 40, 6), tmp_path / "m.onnx")
-
-
-def test_a_complex_output_is_refused(tmp_path):
-    with pytest.raises(seqx.ExportError, match=r"test_opaque.py:\d+ gives a complex output"):
-        seqx.export(Lambda(lambda m, x: torch.fft.fft(x)), EXAMPLE, tmp_path / "m.onnx")
 
 
 def test_every_call_with_no_translation_is_named(tmp_path):

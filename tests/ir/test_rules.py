@@ -32,11 +32,13 @@ SHORT_LIVED = {
     ops.KeyPositions,
     ops.SumOfLater,
 }
+SPLIT = kinds_under(ops.ComplexView)  # before anything is written
+FUSED_BEFORE = {ops.Recurrence, ops.GeometricWeights, *kinds_under(ops.Fourier)}
 NEVER_ASKED = {
     "result": set(),
     "source_axes": set(),
     "stack": {kind for kind in KINDS if kind.can_stack is ops.Whole.can_stack},
-    "onnx": STORED | SHORT_LIVED | {ops.Scalar, ops.Recurrence, ops.GeometricWeights},  # stored, or fused before
+    "onnx": STORED | SHORT_LIVED | SPLIT | FUSED_BEFORE | {ops.Scalar},
     "source": STORED | SHORT_LIVED | {ops.AsIs},  # only ONNX has exact forms
 }
 
@@ -104,6 +106,11 @@ def sample(kind, dice):
         return kind.over(x, dice.sample(range(3), 1 if issubclass(kind, ops.PlaceOfExtreme) else dice.randint(1, 2)))
     if issubclass(kind, ops.AlongAxis | ops.Flip):
         return kind(axis)(x)
+    if issubclass(kind, ops.ComplexView):
+        return kind()(given(*shape, 2) if kind is ops.FromPairs else given(*shape, dtype=torch.complex64))
+    if issubclass(kind, ops.Fourier):
+        parts = [x] if kind is ops.RealFft else [x, given(*shape)]
+        return kind()(*parts, given(2 * last - dice.randint(1, 2) if kind is ops.InverseRealFft else last))
     places = [dice.choice([size, size, 2]) for size in shape]
     makers = {
         ops.View: lambda: build.view(given(first, 1, second, last), dice.shuffled([0, 2, 3, None, None])),

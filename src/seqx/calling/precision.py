@@ -64,6 +64,15 @@ def as_input(model: nn.Module, value: Tensor) -> Tensor:
     return value.float() if is_narrow else value
 
 
+def as_pairs(value: Tensor) -> Tensor:
+    """A file holds complex numbers as their real and imaginary parts, on a last axis."""
+    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+
+
+def from_pairs(value: Tensor, is_complex: bool) -> Tensor:
+    return torch.view_as_complex(value.contiguous()) if is_complex and not value.is_complex() else value
+
+
 @contextmanager
 def without_half_casts(model: nn.Module) -> Iterator[None]:
     """For one call. Watching each operation takes time, so it ends if a model's first call asks for no half type."""

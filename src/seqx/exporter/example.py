@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from seqx import calling
-from seqx.calling.precision import as_input
+from seqx.calling.precision import as_input, as_pairs, from_pairs
 from seqx.errors import InputError
 from seqx.exporter.ir import dims
 from seqx.idioms.use_cache import without_cache
@@ -42,10 +42,8 @@ class Example:
         if rows := as_one_row(found, time_axis):
             found, named = rows, calling.replace_leaves(named, rows)
         shapes = _symbolic_shapes({_name(route): value for route, value in found.items()}, time_axis)
-        inputs = tuple(
-            Input(_name(route), dtype_name(value.dtype), shapes[_name(route)], route) for route, value in found.items()
-        )
-        example = cls(named, inputs, tuple(found.values()), _SHORTEST_TRACE)
+        inputs = tuple(_input_for(route, value, shapes[_name(route)]) for route, value in found.items())
+        example = cls(named, inputs, tuple(map(as_pairs, found.values())), _SHORTEST_TRACE)
         length = min(max(example.size(TIME), _SHORTEST_TRACE), max(max_length or 2**31, 2))
         absent = frozenset(axis for axis in (BATCH, TIME) if not any(axis in spec.shape for spec in inputs))
         example = replace(example, length=length).fixing(absent)
@@ -103,8 +101,8 @@ class Example:
         return [value for _, value in self.tensors(self.least_batch)]
 
     def arguments(self, values: Sequence[torch.Tensor]) -> dict[str, Any]:
-        routes = (spec.route for spec in self.inputs)
-        return calling.replace_leaves(self.named, dict(zip(routes, values, strict=True)))
+        given = zip(self.inputs, values, strict=True)
+        return calling.replace_leaves(self.named, {spec.route: from_pairs(x, spec.is_complex) for spec, x in given})
 
 
 def as_one_row(tensors: Mapping[_Key, torch.Tensor], time_axis: TimeAxis) -> dict[_Key, torch.Tensor]:
@@ -117,6 +115,11 @@ def as_one_row(tensors: Mapping[_Key, torch.Tensor], time_axis: TimeAxis) -> dic
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _input_for(route: Route, value: torch.Tensor, shape: Shape) -> Input:
+    shape = (*shape, 2) if value.is_complex() else shape
+    return Input(_name(route), dtype_name(value.dtype.to_real()), shape, route, is_complex=value.is_complex())
 
 
 def _name(route: Route) -> str:

@@ -138,6 +138,52 @@ LINEAR_RECURRENCE = Signature(
 )
 
 
+def _parts(name: str, shape: str) -> tuple[Tensor, Tensor]:
+    return Tensor(f"{name}_real", shape), Tensor(f"{name}_imag", shape)
+
+
+COMPLEX_RECURRENCE = Signature(
+    "ComplexRecurrence",
+    "complex_scans:complex_recurrence",
+    inputs=(
+        *_parts("a", "batch, time, channels"),
+        *_parts("b", "batch, time, channels"),
+        *_parts("past", "batch, channels"),
+    ),
+    outputs=(*_parts("h", "batch, time, channels"), *_parts("present", "batch, channels")),
+    state="recurrence",
+)
+
+MODAL_SCAN = Signature(
+    "ModalScan",
+    "complex_scans:modal_scan",
+    inputs=(
+        Tensor("x", "batch, time, channels"),
+        *_parts("rate", "modes, channels"),
+        *_parts("weight", "modes, channels"),
+        *_parts("past", "batch, modes, channels"),
+    ),
+    outputs=(Tensor("y", "batch, time, channels"), *_parts("present", "batch, modes, channels")),
+    state="modes",
+)
+
+
+def _fourier(name: str, definition: str, inputs: tuple[str, ...], given: str, result: str) -> Signature:
+    return Signature(
+        name,
+        f"fourier:{definition}",
+        inputs=(*(Tensor(part, f"*rows, {given}") for part in inputs), Tensor("window", "size")),
+        outputs=(Tensor("y", f"*rows, {result}"),),
+        integers=("direct",),
+        requires=("size > 0",),
+    )
+
+
+REAL_FFT = _fourier("RealFFT", "real_fft", ("x",), "size", "size / 2 * 2 + 2")
+INVERSE_REAL_FFT = _fourier("InverseRealFFT", "inverse_real_fft", ("real", "imag"), "size / 2 + 1", "size")
+COMPLEX_FFT = _fourier("ComplexFFT", "complex_fft", ("real", "imag"), "size", "2 * size")
+
+
 def _panels(columns: str) -> str:
     return f"({columns} + {PANEL - 1}) / {PANEL}"
 
@@ -351,6 +397,11 @@ SIGNATURES = {
         MULTI_HEAD_SCAN,
         MATRIX_SCAN,
         LINEAR_RECURRENCE,
+        COMPLEX_RECURRENCE,
+        MODAL_SCAN,
+        REAL_FFT,
+        INVERSE_REAL_FFT,
+        COMPLEX_FFT,
         FUSED_LSTM,
         FUSED_GRU,
         QUANTIZED_LSTM,

@@ -9,7 +9,7 @@ import torch
 
 from seqx import calling
 from seqx.calling.namespaces import Namespace, namespaces_used
-from seqx.calling.precision import as_input, widened
+from seqx.calling.precision import as_input, as_pairs, from_pairs, widened
 from seqx.calling.preserving import preserved
 from seqx.errors import InputError
 from seqx.idioms.corrections import adjusted
@@ -36,7 +36,7 @@ class Original:
                 result = self._run(inputs)
         outputs = []
         for spec in self.manifest.outputs:
-            value = calling.follow(result, spec.route)
+            value = as_pairs(calling.follow(result, spec.route))
             if spec.last_of is not None:
                 value = value.narrow(spec.last_of, -1, 1)
             value = value.float() if value.dtype is torch.bfloat16 else value  # as the file gives it
@@ -75,7 +75,7 @@ class Original:
             tensors = (
                 t.unsqueeze(spec.shape.index(TIME)) for t, spec in zip(tensors, self.manifest.inputs, strict=True)
             )
-        return tuple(as_input(self.model, tensor).numpy(force=True) for tensor in tensors)
+        return tuple(as_pairs(as_input(self.model, tensor)).numpy(force=True) for tensor in tensors)
 
     def _first_row(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         takes_one = self.manifest.min_batch == 1
@@ -88,7 +88,7 @@ class Original:
         device = self.device or next((tensor.device for tensor in self.model.parameters()), None)
         # Copies, because a model may write into its inputs.
         tensors = {
-            tuple(spec.route): torch.tensor(np.array(array, order="C"), device=device)
+            tuple(spec.route): from_pairs(torch.tensor(np.array(array, order="C"), device=device), spec.is_complex)
             for spec, array in zip(self.manifest.inputs, inputs, strict=True)
         }
         if self._example is not None:

@@ -128,6 +128,8 @@ def _convert(spec: Input, value: Any) -> np.ndarray:
     except (ValueError, TypeError, RuntimeError) as error:
         hint = " For rows of unequal length, pad them and pass lengths=." if isinstance(value, list | tuple) else ""
         raise InputError(f"{spec.name} is not an array: {str(error).rstrip('.')}.{hint}") from error
+    if spec.is_complex and array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], -1)
     dtype = np.dtype(spec.dtype)
     if array.dtype == dtype:
         return array

@@ -34,6 +34,7 @@ class Input:
     vocabulary: int | None = None  # set where the values index a table: ids 0 to vocabulary - 1 are valid
     sampler: dict[str, Any] = field(default_factory=dict)  # how `check` draws fresh values
     id_range: tuple[int, int] | None = None  # set where other values can be valid too: the least and the greatest
+    is_complex: bool = False  # to the model. The last axis then holds the real part and the imaginary one.
 
     @property
     def bounds(self) -> tuple[int, int] | None:

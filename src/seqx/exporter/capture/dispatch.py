@@ -9,14 +9,14 @@ from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from seqx.errors import SeqxError
+from seqx.exporter.capture.complex_calls import AS_USUAL, IN_PARTS, is_complex_call
 from seqx.exporter.capture.counting import Counting
 from seqx.exporter.capture.decompositions import DECOMPOSITIONS
 from seqx.exporter.capture.ledger import VALUE_READERS
 from seqx.exporter.capture.loops.joins import join_steps
 from seqx.exporter.capture.lowerings import LOWERINGS, PROMOTING
 from seqx.exporter.capture.opaque.calls import opaque_call
-from seqx.exporter.capture.opaque.complex_pairs import MOVING
-from seqx.exporter.capture.tensors import Recipe, Refusal, Traced
+from seqx.exporter.capture.tensors import Recipe, Refusal
 from seqx.exporter.capture.tracer import READS_A_VALUE
 from seqx.exporter.ir import build
 from seqx.exporter.ir.node import Node
@@ -37,18 +37,22 @@ class Dispatcher(Counting):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         self.sizes.read_guards()
-        for form in self._forms(func, name, args):
+        for form in self._forms(func, name, args, kwargs):
             if (result := form(*args, **kwargs)) is not NotImplemented:
                 return result
         return self._unknown(func, args, kwargs)
 
-    def _forms(self, func: Any, name: str, args: Any) -> list[Callable[..., Any]]:
+    def _forms(self, func: Any, name: str, args: Any, kwargs: Any) -> list[Callable[..., Any]]:
         if name in VALUE_READERS:
             return []
-        is_known = func.namespace in ("aten", "prims") and (name in MOVING or not _is_complex(args))
+        is_own = func.namespace in ("aten", "prims")
+        is_known = is_own and (name in AS_USUAL or not is_complex_call(name, args, kwargs))
+        in_parts = is_own and not is_known and not self._on_weights(name, args, kwargs)
         is_known |= (func.namespace, name) == ("transformers", "grouped_mm_fallback")
         has_out = any(parameter.is_out for parameter in func._schema.arguments)
         forms: list[Callable[..., Any]] = []
+        if in_parts and name in IN_PARTS and not has_out:
+            forms.append(partial(self._decomposed, IN_PARTS[name]))
         if is_known and name in DECOMPOSITIONS and not has_out:
             forms.append(partial(self._decomposed, DECOMPOSITIONS[name]))
         if func._schema.is_mutable and not _is_random(func):
@@ -60,9 +64,13 @@ class Dispatcher(Counting):
         if is_known and _is_along_no_axis(func, args):
             forms.append(partial(self._decomposed, partial(self._as_vectors, func)))
         forms.append(partial(self._decomposed, func.decompose))
-        if is_known and func in decomposition_table and not _is_random(func):
+        if (is_known or in_parts) and func in decomposition_table and not _is_random(func):
             forms.append(partial(self._decomposed, decomposition_table[func]))
         return forms
+
+    def _on_weights(self, name: str, args: Any, kwargs: Any) -> bool:
+        with self.building(name):
+            return self.is_constant((args, kwargs))
 
     def _decomposed(self, decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.decomposing += 1
@@ -120,8 +128,6 @@ class Dispatcher(Counting):
                 with self:  # PyTorch gives an `out` of another shape new memory
                     self.rebind(target, value.to(target.dtype, copy=True) if outs else value)
                 continue
-            if self.decomposing and isinstance(target, Traced) and target.cell.node.dtype.is_complex:
-                raise _NoForm
             with self.building(name):
                 self.write(target, build.cast(self.read(value), target.dtype))
                 self.real(target).copy_(value.twin)
@@ -140,8 +146,6 @@ class Dispatcher(Counting):
                     return NotImplemented
                 raise Refusal(f"rounds to {twins.dtype}, which seqx cannot write. Leave that rounding out for export")
             try:
-                if _is_complex([twins]) and name not in MOVING:
-                    return NotImplemented
                 return self._lowered(name, args[:1], nodes, options, twins)
             except SeqxError:
                 raise
@@ -199,11 +203,6 @@ def _is_along_no_axis(func: Any, args: Any) -> bool:
     if not args or not torch.is_tensor(args[0]) or args[0].dim() or func._schema.is_mutable or func.is_view:
         return False
     return any(parameter.name == "dim" for parameter in func._schema.arguments)
-
-
-def _is_complex(values: Any) -> bool:
-    flat = (part for value in values for part in (value if isinstance(value, list | tuple) else [value]))
-    return any(part.dtype.is_complex for part in flat if isinstance(part, torch.Tensor))
 
 
 def _shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -32,15 +32,18 @@ class Proof:
     """Holds for the calls that the function made on the probes. Other widths or options may lead it elsewhere."""
 
     function: Callable[..., Any]
-    time_axes: tuple[int, ...]
+    meaning: Meaning
     calls: set[Call]
     _covered: dict[str, bool] = field(default_factory=dict)
 
     def covers(self, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
         """The tensors are real ones."""
-        probe = Probe(tuple(map(self._shortened, args)), options)
+        as_probed = self.meaning.as_probed
+        probe = as_probed(args, options) if as_probed else Probe(tuple(map(self._shortened, args)), options)
+        if probe is None:
+            return False
         key = repr(
-            [leaf.shape[1:] if torch.is_tensor(leaf) else leaf for _, leaf in leaves((probe.arguments, options))]
+            [leaf.shape[1:] if torch.is_tensor(leaf) else leaf for _, leaf in leaves((probe.arguments, probe.options))]
         )
         if key not in self._covered:
             ledger = Ledger()
@@ -50,7 +53,7 @@ class Proof:
         return self._covered[key]
 
     def _shortened(self, value: Any) -> Any:
-        for axis in self.time_axes if torch.is_tensor(value) and value.dim() > 1 else ():
+        for axis in self.meaning.time_axes if torch.is_tensor(value) and value.dim() > 1 else ():
             value = value.narrow(axis, 0, min(value.shape[axis], _SHORT_LENGTHS[-1]))
         return value
 
@@ -64,7 +67,7 @@ def proof_for(meaning: Meaning, function: Callable[..., Any], namespaces: list[N
         return None
     if not calls or (meaning.blanks and not keeps_gaining_levels(function, meaning.blanks)):
         return None
-    return Proof(function, meaning.time_axes, calls)
+    return Proof(function, meaning, calls)
 
 
 def _calls_on_probes(meaning: Meaning, function: Callable[..., Any], namespaces: list[Namespace]) -> set[Call] | None:

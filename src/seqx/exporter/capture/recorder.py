@@ -25,6 +25,7 @@ from seqx.calling.namespaces import (
     swapped,
     with_builtins,
 )
+from seqx.calling.precision import from_pairs
 from seqx.calling.preserving import Attributes
 from seqx.calling.scripts import around_calls
 from seqx.errors import ExportError, InputError, SeqxError
@@ -49,7 +50,7 @@ from seqx.exporter.capture.values.hooks import Hooks
 from seqx.exporter.capture.values.plan import Retrace, ValuePlan
 from seqx.exporter.capture.values.reading import ValueReader
 from seqx.exporter.example import Example
-from seqx.exporter.ir import build
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import BATCH, TIME, bind
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.rewrite import Graph
@@ -179,7 +180,10 @@ class Recorder:
             taps = stack.enter_context(_following_modules(self.model, tracer))
             # In inference mode, whole operations such as `linear` reach the tracer before PyTorch takes them apart.
             with torch.inference_mode(), torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):
-                tensors = [tracer.wrap(node, twin.clone()) for node, (_, twin) in zip(inputs, twins, strict=True)]
+                tensors = [
+                    tracer.wrap(ops.FromPairs()(x) if spec.is_complex else x, from_pairs(twin.clone(), spec.is_complex))
+                    for x, (spec, twin) in zip(inputs, twins, strict=True)
+                ]
                 tracer.ledger.inputs(tensors)
                 result = _call_traced(self.model, example.arguments(tensors), tracer, runner)
                 routes = _output_routes(result, self._keep, {spec.name for spec in example.inputs})

@@ -19,6 +19,7 @@ from seqx.exporter.capture.geometric_nodes import attend_node, row_by_row, weigh
 from seqx.exporter.capture.ledger import Ledger
 from seqx.exporter.capture.packing.functions import keeping_padding, packs
 from seqx.exporter.capture.tracer import Tracer
+from seqx.exporter.capture.vmap import following_vmap
 from seqx.exporter.example import Example
 from seqx.idioms import corrections, replacements
 from seqx.idioms.encoders import without_shortcuts
@@ -86,6 +87,7 @@ class Substitutes:
         ]
         with ExitStack() as stack:
             stack.enter_context(without_shortcuts(model))
+            stack.enter_context(following_vmap(tracer))
             if self._packs:
                 stack.enter_context(keeping_padding(model, self._namespaces, ledger, tracer))
             for old, new in swaps:

@@ -12,7 +12,7 @@ from seqx.calling.namespaces import is_model_code
 from seqx.errors import ExportError
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import product
-from seqx.exporter.ir.node import Node, Origin
+from seqx.exporter.ir.node import Node, Origin, walk
 from seqx.exporter.ir.rewrite import rebuild
 
 Recipe = Callable[[Node], Node]
@@ -110,5 +110,7 @@ def _scattered(base: Node, recipe: Recipe, value: Node) -> Node:
     def flat(x: Node) -> Node:
         return build.reshape(x, (product(x.shape),))
 
+    if any(node.is_(ops.ComplexView) for node in walk([recipe(build.like(base))])):
+        raise Refusal("writes through a view of complex numbers that seqx cannot follow. Compute a new tensor instead")
     places = recipe(build.reshape(build.iota(product(base.shape)), base.shape))
     return build.reshape(ops.ScatterElements(0)(flat(base), flat(places), flat(value)), base.shape)

@@ -29,6 +29,14 @@ KEEPS_STATE = (
 )
 
 
+@contextmanager
+def _lazy_signs() -> Iterator[None]:
+    """`conj` only marks a tensor, and within a dispatch mode PyTorch would not look at that mark."""
+    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
+        yield
+
+
 class Tracer(TorchDispatchMode):
     """One that `guesses` takes values from twins, and any operation at all. It serves only to find limits."""
 
@@ -72,7 +80,7 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def building(self, call: str) -> Iterator[None]:
         """For making nodes and real tensors, unseen by the tracer."""
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), coming_from(self.origin(call)):
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), _lazy_signs(), coming_from(self.origin(call)):
             try:
                 yield
             except Refusal as refusal:

@@ -17,6 +17,8 @@ from seqx.ops import DOMAIN, attach_definitions
 Observer = Callable[[Node, Sequence[Any]], None]
 Sizes = Mapping[sympy.Symbol, int]
 
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+
 
 def evaluate(root: Node, sizes: Sizes | None = None) -> torch.Tensor:
     """The value of a node that reads no input."""
@@ -55,7 +57,7 @@ class Interpreter:
         return run
 
     def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.double() if self._precise and tensor.dtype is torch.float32 else tensor
+        return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype)) if self._precise else tensor
 
     def _function(self, node: Node) -> Callable[..., Any]:
         if constant := node.as_(ops.Constant):
@@ -66,7 +68,9 @@ class Interpreter:
             return lambda *args: _by_definition(fused, args)
         names = [f"x{place}" for place in range(len(node.args))]
         source = f"lambda {', '.join(names)}: {node.op.source(node, self, names)}"  # it holds only numbers and ops
-        return eval(source.replace("torch.float32", "torch.float64") if self._precise else source, self._names)
+        for narrow, wide in _WIDER.items() if self._precise else ():
+            source = source.replace(str(narrow), str(wide))
+        return eval(source, self._names)
 
     def loop(self, scan: ops.Scan, args: Sequence[str]) -> str:
         raise AssertionError("a scan is run step by step, so that each of its nodes is observed")

@@ -38,6 +38,49 @@ def blocked_recurrence(a: Tensor, b: Tensor, state: Tensor) -> tuple[Tensor, Ten
     return result, state
 
 
+def complex_recurrence(
+    a_real: Tensor, a_imag: Tensor, b_real: Tensor, b_imag: Tensor, past_real: Tensor, past_imag: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    a, b, past = torch.complex(a_real, a_imag), torch.complex(b_real, b_imag), torch.complex(past_real, past_imag)
+    h, last = blocked_recurrence(a, b, past)
+    return h.real, h.imag, last.real, last.imag
+
+
+def modal_scan(
+    x: Tensor,
+    rate_real: Tensor,
+    rate_imag: Tensor,
+    weight_real: Tensor,
+    weight_imag: Tensor,
+    past_real: Tensor,
+    past_imag: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As a convolution by FFT, plus what is left of the state."""
+    length, weights, past = x.shape[1], torch.complex(weight_real, weight_imag), torch.complex(past_real, past_imag)
+    poles = torch.complex(rate_real.double() + 1, rate_imag.double())
+    steps = torch.cat([torch.ones_like(poles)[None], poles.expand(length, -1, -1)])
+    powers = steps.cumprod(0).to(weights.dtype)
+    kernel = torch.fft.rfft((powers[:-1] * weights).sum(1).real, 2 * length, 0)
+    y = torch.fft.irfft(torch.fft.rfft(x, 2 * length, 1) * kernel, 2 * length, 1)[:, :length]
+    y = y + torch.einsum("tnc,bnc->btc", powers[1:], weights * past).real
+    present = powers[-1] * past + torch.einsum("tnc,btc->bnc", powers[:-1], x.flip(1).to(weights.dtype))
+    return y, present.real, present.imag
+
+
+def real_fft(x: Tensor, window: Tensor) -> Tensor:
+    spectrum = torch.fft.rfft(x * window)
+    return torch.cat([spectrum.real, spectrum.imag], -1)
+
+
+def inverse_real_fft(real: Tensor, imag: Tensor, window: Tensor) -> Tensor:
+    return torch.fft.irfft(torch.complex(real, imag), len(window), norm="forward") * window
+
+
+def complex_fft(real: Tensor, imag: Tensor, window: Tensor) -> Tensor:
+    spectrum = torch.fft.fft(torch.complex(real * window, imag * window))
+    return torch.cat([spectrum.real, spectrum.imag], -1)
+
+
 def running_log_sum_exp(total: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
     totals = torch.logaddexp(total, steps.logcumsumexp(0))
     return totals[-1], totals

@@ -25,11 +25,16 @@ def hoist(graph: Graph, stay_whole: Collection[ops.Body]) -> Graph:
 
     def rule(node: Node) -> Node | None:
         scan = node.as_(ops.Scan)
-        if not scan or any(inner.is_(ops.Count) for inner in walk(scan.inner)):  # each step has sizes of its own
-            return None
-        return ops.Group()(*_Hoister(scan, node.args, scan.body in stay_whole).results())
+        return scan and hoisted(node, scan.body in stay_whole)
 
     return graph.rewrite(rule)
+
+
+def hoisted(node: Node, stays_whole: bool) -> Node | None:
+    scan = node.as_(ops.Scan)
+    if not scan or any(inner.is_(ops.Count) for inner in walk(scan.inner)):  # each step has sizes of its own
+        return None
+    return ops.Group()(*_Hoister(scan, node.args, stays_whole).results())
 
 
 def wide_recurrences(graph: Graph) -> set[ops.Body]:
@@ -133,6 +138,6 @@ class _Hoister:
     def _linear(self, group: list[Node]) -> LinearStep | None:
         carry = group[0]
         can_be_a_state = carry.shape.count(BATCH) == 1 and not axes_with(carry.shape, TIME)
-        fits = carry.dtype is torch.float32 and (can_be_a_state or is_static(self.count))
+        fits = carry.dtype in (torch.float32, torch.complex64) and (can_be_a_state or is_static(self.count))
         found = linear_step(self.nexts[carry], carry) if len(group) == 1 and fits else None
         return found if isinstance(found, LinearStep) else None

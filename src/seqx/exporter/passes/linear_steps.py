@@ -62,5 +62,6 @@ def drifts(decay: Node, written: set[Node]) -> bool:
     decay = build.unviewed(build.unexpanded(decay))[0]
     if not decay.is_constant or decay in written or not decay.is_(ops.Add, ops.Sub, ops.Mul, ops.Div):
         return False
-    exact = evaluate(rebuild(decay, [build.constant(evaluate(arg).to(torch.float64)) for arg in decay.args]))
+    wide = torch.promote_types(decay.dtype, torch.float64)
+    exact = evaluate(rebuild(decay, [build.constant(evaluate(arg).to(wide)) for arg in decay.args]))
     return bool(((evaluate(decay) - exact).abs() > _MOST_DRIFT * (1 - exact.abs()).abs()).any())

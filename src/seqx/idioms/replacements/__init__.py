@@ -6,12 +6,13 @@ Chunked scans have no entries: capture finds them by what they do, and tries the
 
 from collections.abc import Callable, Iterable
 
-from seqx.idioms.replacements import geometric, linear_scan
+from seqx.idioms.replacements import associative_scan, geometric, linear_scan
 from seqx.idioms.replacements.entry import Candidate, Replacement
 
 # Each gives the replacements that may fit a candidate. The first that holds is used.
 ENTRIES: tuple[Callable[[Candidate], Iterable[Replacement]], ...] = (
     linear_scan.for_pscan,
+    associative_scan.for_associative_scan,
     geometric.for_seq_start,
     geometric.for_weighting,
 )

@@ -44,6 +44,8 @@ class Meaning:
     blanks: Callable[[int], tuple[Tensor, ...]] | None = None
     utmost: int = 0  # a greater length that is probed if the function's numbers call for it
     numbers: tuple[int, ...] = ()  # that it may measure positions against, besides those that it is seen to
+    # For a function that is given another: a call of the model's in the probes' terms. None if it means something else.
+    as_probed: Callable[[tuple[Any, ...], dict[str, Any]], Probe | None] | None = None
 
 
 @dataclass(frozen=True)

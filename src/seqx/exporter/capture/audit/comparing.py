@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqx.calling.precision import as_pairs
 from seqx.exporter import describe
 from seqx.exporter.capture.audit.dead_clamps import DeadClamps
 from seqx.exporter.capture.decisions import Coverage
@@ -345,6 +346,7 @@ def _error(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     for got, wanted in zip(outputs, expected, strict=True):
         if got.shape != wanted.shape:
             return math.inf
+        got, wanted = as_pairs(got), as_pairs(wanted)
         finite = wanted.isfinite()
         if not torch.equal(got.isfinite(), finite) or (wanted.numel() and not finite.any()):
             return math.nan

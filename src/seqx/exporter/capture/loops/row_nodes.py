@@ -15,6 +15,7 @@ from seqx.exporter.capture.loops.record import role
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import Dim, mentions
+from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.loops import close_scan
 from seqx.exporter.ir.node import Node, dependents, walk, walk_deep
 from seqx.exporter.ir.ops.capturing import OfRow, PutRow
@@ -87,9 +88,14 @@ def _with_inner(node: Node) -> list[Node]:
 
 
 def _unmarked(value: Node, row: int, count: Dim) -> Node:
+    """A row may also read a constant that an earlier one left, such as a state that it cleared."""
+
     def unmark(_: Node, node: Node) -> Node | None:
+        if node.is_(ops.Constant) and not evaluate(node).any():  # so that stored zeros are the same as fresh ones
+            return build.full(0, node.shape, node.dtype)
         mark = node.as_(OfRow)
-        return node.args[0] if mark and (mark.row, mark.count) == (row, count) else None
+        is_own = mark and mark.count == count and (mark.row == row or node.args[0].is_constant)
+        return node.args[0] if is_own else None
 
     return transform([value], {}, unmark)[value]
 

@@ -146,6 +146,8 @@ lowers("fill")(lambda x, value: build.broadcast(number(value, x.dtype), x.shape)
 def _filled(shape: Sequence[Dim], value: Any, dtype: torch.dtype | None = None, **options: Any) -> Node:
     whole = isinstance(value, int) or getattr(value, "is_integer", None) is True
     fraction = torch.float64 if is_static(value) or dtype is torch.float64 else torch.float32
+    if isinstance(value, complex):
+        return build.full(value, tuple(shape), torch.complex128)
     return build.broadcast(number(value, torch.int64 if whole else fraction), tuple(shape))
 
 

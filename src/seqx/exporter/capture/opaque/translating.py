@@ -11,7 +11,6 @@ import sympy
 import torch
 
 from seqx.errors import ExportError
-from seqx.exporter.capture.opaque.complex_pairs import complex_as_pairs
 from seqx.exporter.capture.opaque.torch_onnx import Missing, Unusable, translate
 from seqx.exporter.capture.opaque.trial import Trial
 from seqx.exporter.capture.sizes import Sizes
@@ -19,6 +18,7 @@ from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import BATCH, TIME, Dim, Shape, bind, is_static
 from seqx.exporter.ir.node import Node, walk_deep
 from seqx.exporter.ir.rewrite import Graph
+from seqx.exporter.passes.complex_numbers.remove_complex import remove_complex
 
 _LATER_OPSETS = (
     18,
@@ -45,7 +45,7 @@ class _Verdict:
 
 def translate_opaque(graph: Graph, sizes: Sizes, opset: int | None) -> Translated:
     """What the translations assume of batch and length is added to the sizes. With no opset, none is needed."""
-    graph = complex_as_pairs(graph)
+    graph = remove_complex(graph)  # ONNX has only real values
     if opset is None:
         return Translated(graph, None, ())
     nodes = [node for node in dict.fromkeys(walk_deep(graph.roots)) if node.is_(ops.Opaque) and not node.is_constant]

@@ -112,6 +112,8 @@ def _counted_by(test: Node) -> Node | None:
 
 
 def _is_exact(node: Node) -> bool:
+    if node.dtype.is_complex:
+        return False
     if node.is_constant or node.is_(ops.Input, ops.Layout, ops.Abs, ops.Neg, ops.Amax, ops.Amin):
         return True
     return node.is_(ops.Elementwise, ops.Reduction, ops.Size) and not node.dtype.is_floating_point

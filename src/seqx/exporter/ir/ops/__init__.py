@@ -26,6 +26,7 @@ from seqx.exporter.ir.ops.binary import (
 from seqx.exporter.ir.ops.caches import CacheWrite, KeyPositions, Keys, SumOfLater
 from seqx.exporter.ir.ops.capturing import AtStep, Captured, OfRow, Put, PutRow, Take
 from seqx.exporter.ir.ops.checks import Checked
+from seqx.exporter.ir.ops.complex_numbers import AsPairs, Complex, ComplexView, Conj, FromPairs, Imag, Real
 from seqx.exporter.ir.ops.counts import AfterCounts, Count, Nonzero
 from seqx.exporter.ir.ops.elementwise import (
     Cast,
@@ -45,6 +46,7 @@ from seqx.exporter.ir.ops.elementwise import (
     Where,
 )
 from seqx.exporter.ir.ops.families import AsIs, Computing, OnAxis
+from seqx.exporter.ir.ops.fourier import ComplexFft, Fourier, InverseRealFft, RealFft
 from seqx.exporter.ir.ops.fused import Fused, GeometricWeights
 from seqx.exporter.ir.ops.layers import LayerNorm, Matmul
 from seqx.exporter.ir.ops.layout import Alias, Concat, Expand, Flip, Layout, Narrow, Reshape, View

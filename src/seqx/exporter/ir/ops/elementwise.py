@@ -1,13 +1,13 @@
 """The rules of every element-wise op, and the ops that convert, compare and choose."""
 
+import cmath
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 
-from seqx.exporter.ir import build
+from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import Dim, common_shape
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.onnx_writer import onnx_type
@@ -77,8 +77,10 @@ class Cast(Elementwise):
     def simplified(self, x: Node) -> Node | None:
         if x.dtype is self.dtype:
             return x
+        if x.dtype.is_complex and not self.dtype.is_complex:
+            return LogicalNot.of(Eq.of(x, 0)) if self.dtype is torch.bool else self(ops.Real()(x))
         value = build.fill_value(x)
-        is_number = value is not None and (self.dtype.is_floating_point or math.isfinite(value))
+        is_number = value is not None and (self.dtype.is_floating_point or cmath.isfinite(value))
         return build.full(value, x.shape, self.dtype) if is_number else None
 
     def exact(self, node: Node) -> None:

@@ -18,6 +18,7 @@ from seqx.ops.signatures import GEOMETRIC_ATTENTION, GEOMETRIC_WEIGHTS, LINEAR_R
 
 # TorchScript files hold only these, since they have no kernels.
 _IN_PYTORCH = {LINEAR_RECURRENCE.name: "torch_forms.blocked_recurrence", GEOMETRIC_ATTENTION.name: "geometric.attend"}
+_IN_PYTORCH |= {"ComplexRecurrence": "torch_forms.complex_recurrence", "ModalScan": "torch_forms.modal_scan"}
 
 
 class Fused(Whole):

@@ -1,0 +1,1 @@
+"""Takes the complex values out of a captured graph. No later stage meets one."""
