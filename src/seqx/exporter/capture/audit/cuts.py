@@ -32,6 +32,7 @@ def audit_cuts(
             wanted = limits.fitted_length(max_length or _MANY_CALLS * unit)
             length = comparer.compare_far(batch, length, wanted, insist=bool(max_length))
     except Disagreement as found:
-        raise DependsOnCuts(f"Several calls are not known to equal one long call. {found}") from None
+        cause = str(found).partition(" Use one path")[0]
+        raise DependsOnCuts(f"Several calls are not known to equal one long call. {cause}") from None
     note = f"The length is at most {length}, which is how far its calls were compared; max_length sets that. {doubt}"
     return limits & Limits(max_length=length, causes={"max_length": note})
