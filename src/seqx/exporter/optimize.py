@@ -15,6 +15,7 @@ from seqx.exporter.passes.fuse_norm import fuse_norm
 from seqx.exporter.passes.fuse_scan import fuse_linear_recurrences, fuse_selective_scans
 from seqx.exporter.passes.fuse_stick_breaking import fuse_stick_breaking
 from seqx.exporter.passes.hoist import hoist, wide_recurrences
+from seqx.exporter.passes.lift_networks import lift_networks
 from seqx.exporter.passes.settle_layout import settle_layout
 from seqx.exporter.passes.split_projections import split_projections
 from seqx.exporter.passes.trim_padding import trim_padding
@@ -24,7 +25,9 @@ from seqx.exporter.stages import run, run_all
 def optimize(graph: Graph, kernels: bool) -> Graph:
     """Without `kernels`, the only fused ops are those that TorchScript has a version of: attention and recurrences."""
     graph = run_all(graph, undo_selections, route_products, choose_experts)
-    graph = run_all(graph, fold_positions, trim_padding, fuse_stick_breaking, fuse_attention, fuse_log_scan)
+    graph = run_all(
+        graph, fold_positions, trim_padding, fuse_stick_breaking, fuse_attention, fuse_log_scan, lift_networks
+    )
     if kernels:
         graph = run_all(graph, fuse_weights, fuse_conv)
 
