@@ -1,5 +1,6 @@
 """Handles the calls that PyTorch itself cannot take with a step index or a symbolic count."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,13 @@ class Interceptor(StepIndexing, TorchFunctionMode):
 
     def on_new_full(self, x: torch.Tensor, size: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
         return self.on_full(size, fill_value, dtype or x.dtype)
+
+    def on_istft(self, input: torch.Tensor, *args: Any, **options: Any) -> Any:
+        """PyTorch would fix a `length` at the example's."""
+        if not any(isinstance(value, torch.SymInt) for value in (*args, *options.values())):
+            return NotImplemented
+        call = partial(self.tracer.__torch_dispatch__, torch.ops.aten.istft.default, ())
+        return self.tracer.ledger.as_one("istft", lambda *given, **named: call(given, named))(input, *args, **options)
 
     def on_item(self, x: torch.Tensor) -> Any:
         return self._reader.item(x) if self._reader.is_followed(x) and x.numel() == 1 else NotImplemented

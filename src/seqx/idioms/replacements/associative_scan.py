@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqx.idioms.replacements.entry import Candidate, Meaning, Probe, Replacement, noise
-from seqx.idioms.replacements.linear_scan import LINEAR_SCAN, linear_scan
+from seqx.idioms.replacements.linear_scan import LINEAR_SCAN
 
 _AXES = (0, 1, 2)
 _POLYNOMIAL = {"add", "mul", "addcmul"}
@@ -61,9 +61,12 @@ def for_associative_scan(candidate: Candidate) -> Iterator[Replacement]:
 
 
 def _scanned(a: Tensor, b: Tensor, axis: int, reverse: bool) -> list[Tensor]:
-    a, b = (x[None].movedim(axis + 1, 1) for x in ((a.flip(axis), b.flip(axis)) if reverse else (a, b)))
-    results = (x.movedim(1, axis + 1)[0] for x in (a.cumprod(1), linear_scan(*torch.broadcast_tensors(a, b))))
-    return [x.flip(axis) if reverse else x for x in results]
+    a, b = (a.flip(axis), b.flip(axis)) if reverse else (a, b)
+    state, states = torch.zeros_like(a.select(axis, 0) * b.select(axis, 0)), []
+    for t in range(b.shape[axis]):
+        state = a.select(axis, t) * state + b.select(axis, t)
+        states.append(state)
+    return [x.flip(axis) if reverse else x for x in (a.cumprod(axis), torch.stack(states, axis))]
 
 
 def _laid(x: Tensor, axis: int, reverse: bool) -> Tensor:

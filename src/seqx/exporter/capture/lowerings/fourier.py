@@ -122,9 +122,9 @@ def _stft(
 @lowers("istft")
 def _istft(
     z: Node,
-    size: Dim,
-    hop: Any = None,
-    window_length: Any = None,
+    n_fft: Dim,
+    hop_length: Any = None,
+    win_length: Any = None,
     window: Any = None,
     center: bool = True,
     normalized: bool = False,
@@ -132,15 +132,18 @@ def _istft(
     length: Dim | None = None,
     return_complex: bool = False,
 ) -> Node:
-    window, spectra, axis = _centred(window, window_length, size), build.transpose(z), z.rank - 2
-    scale, sliding = _scale(size, "ortho" if normalized else None, is_inverse=True), Window(size, hop or size // 4)
+    window, spectra, axis = _centred(window, win_length, n_fft), build.transpose(z), z.rank - 2
+    scale, sliding = (
+        _scale(n_fft, "ortho" if normalized else None, is_inverse=True),
+        Window(n_fft, hop_length or n_fft // 4),
+    )
     if return_complex:
         frames = ops.Mul.of(_either_way(spectra, scale, is_inverse=True), build.cast(window, torch.complex64))
     else:
         frames = _real_inverse(spectra, ops.Mul.of(window, scale))
     squares = build.broadcast(ops.Mul.of(window, window), frames.shape[-2:])
     signal, envelope = overlap_added(frames, axis, sliding), overlap_added(squares, 0, sliding)
-    start, covered = size // 2 if center else 0, tidy(size + sliding.stride * (frames.shape[axis] - 1))
+    start, covered = n_fft // 2 if center else 0, tidy(n_fft + sliding.stride * (frames.shape[axis] - 1))
     stop = covered - start if length is None else start + length
     # Whether the frames reach that far can depend on the length's remainder. Then zeros follow them.
     is_covered = _holds_at_every_remainder(stop, covered, sliding.stride)

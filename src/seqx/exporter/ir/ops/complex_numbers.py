@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from seqx.exporter.ir import build
 from seqx.exporter.ir.dims import Dim
 from seqx.exporter.ir.node import Node
-from seqx.exporter.ir.ops.base import ANY_VALUE, Range, Sources, Type
+from seqx.exporter.ir.ops.base import Op, Sources, Type
 from seqx.exporter.ir.ops.elementwise import Elementwise
 from seqx.exporter.ir.ops.layout import Alias
 from seqx.exporter.ir.targets import ScriptTarget
@@ -25,11 +25,10 @@ class Complex(Elementwise):
 class ComplexView(Alias):
     """Another reading of the memory of complex numbers."""
 
+    bounds = Op.bounds
+
     def result(self, z: Node) -> Type:
         return z.shape, z.dtype.to_real()
-
-    def bounds(self, x: Range) -> Range:
-        return ANY_VALUE
 
     def source_axes(self, node: Node, axis: int) -> Sources:
         return [axis] if axis < node.args[0].rank else None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from seqx.exporter.ir import ops
-from seqx.exporter.ir.dims import Dim, is_static
+from seqx.exporter.ir.dims import Dim, is_static, product
 from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, walk
 
@@ -101,6 +101,8 @@ def _form(node: Node, args: list[Form]) -> Form:
             return _exp(_scaled(y, x.log()))
         case ops.Sum(axes):
             return _summed(_modes(x), axes)
+        case ops.Mean(axes):
+            return _scaled(_summed(_modes(x), axes), 1 / product(node.args[0].shape[axis] for axis in axes))
         case ops.Matmul():
             rank = node.rank
             rows = _moved(x, lambda values: values.unsqueeze(-1))
