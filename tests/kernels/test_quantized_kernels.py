@@ -43,7 +43,7 @@ def test_many_tiles(level, bits):
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(
     bits=st.sampled_from(BITS),
-    rows=st.integers(1, 20),
+    rows=st.integers(1, 40),
     depth=st.integers(1, 150),
     block=st.sampled_from([16, 32, 64, 128]),
     widths=st.tuples(st.integers(1, 70), st.integers(0, 40), st.integers(0, 40)),

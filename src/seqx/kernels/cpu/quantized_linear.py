@@ -1,7 +1,8 @@
 """QuantizedLinear. Phase 0 rotates and rounds each row, and a tile of phase 1 is some rows times some panels.
 
-A few rows read the packed codes as they stream from memory. Many rows share strips of codes unpacked into scratch.
-The sums are integers, so both ways give the same bits.
+Codes are unpacked in registers, once for as many rows as the registers have sums for. A tile's first band of rows
+meets them as they stream from memory, and later bands find them in the second-level cache. The sums are integers, so
+a row's result does not depend on the others.
 """
 
 import numpy as np
@@ -14,14 +15,12 @@ from seqx.kernels.cpu.codes import (
     add_products,
     doubled_less,
     excess,
-    load_quads,
     splat_quad,
-    store_quads,
     unpack,
 )
 from seqx.kernels.cpu.rotation import rotate, round_to_bytes
 from seqx.kernels.cpu.runs import dot
-from seqx.kernels.cpu.target import LANES, REGISTERS, inline
+from seqx.kernels.cpu.target import LANES, REGISTERS, inline, routine
 from seqx.kernels.cpu.tiles import FLOAT_BYTES, Plan, pieces, split
 from seqx.kernels.cpu.vector import (
     lane_max,
@@ -38,17 +37,18 @@ from seqx.kernels.cpu.vector import (
 )
 from seqx.ops.signatures import CHUNK, PANEL
 
-VECTORS = 4  # of columns in a strip
-STRIP = VECTORS * LANES // PANEL  # panels
-ROWS = 6 if REGISTERS == 32 else 2  # whose sums for a strip stay in registers
-SUMS = ROWS * VECTORS
-FEW_ROWS = 3
 PER_PANEL = PANEL // LANES  # vectors
+SUMS = REGISTERS // 2  # vectors that stay in registers
+ROWS = SUMS // PER_PANEL  # whose sums for one panel do
+BAND = 16  # rounded rows that are stored together, a chunk of each in turn
+# With a panel in one vector, each product would load an input. Half the rows times two panels load half as many.
+STRIP = 2 if PER_PANEL == 1 else 1  # panels
+PLACES, UNPACKED = STRIP * PER_PANEL * ROWS, STRIP * PER_PANEL * QUADS  # vectors of a strip's sums and of its codes
+FEW_ROWS = 3  # whose products are bound by memory on any CPU
 AHEAD = 2048  # bytes of codes asked for before they are needed
-HEADER = 64  # bytes before a rounded row, which hold its step and its correction
-ROUNDED_PER_TILE = 16  # rows
-INPUT_BYTES = 192 * 1024  # of a tile's rounded rows, to stay in the second-level cache
-STREAM_BYTES = 128 * 1024  # of codes in a tile for a few rows, since a tile takes a while to reach full speed
+HEADER = 64  # bytes for each rounded row, after all of them: its step, its correction, and room to read past a band
+STREAM_BYTES = 128 * 1024  # the least codes in a tile, since a stream takes a while to reach full speed
+CACHED_BYTES = 256 * 1024  # the most that several bands share
 WANTED_TILES = 16
 
 
@@ -64,40 +64,55 @@ def _panel_bytes(op):
 
 @inline
 def _rounded(op, row):
-    return op.shared + row * ((HEADER + _padded(op)) // FLOAT_BYTES)
+    """A row's first chunk, and the bytes from each chunk to the next."""
+    first = row & -BAND
+    chunk = reinterpret(op.shared, np.int8) + (first * _padded(op) + (row - first) * CHUNK)
+    return chunk, min(BAND, op.rows - first) * CHUNK
 
 
 @inline
-def _tile_size(op):
-    """The rows and the panels of a tile."""
-    if op.rows <= FEW_ROWS:
-        pairs = pieces(op.panels * _panel_bytes(op), 2 * STREAM_BYTES)
-        return op.rows, pieces(op.panels, min(2 * pairs, WANTED_TILES))
-    blocks = pieces(op.rows, pieces(INPUT_BYTES, _padded(op)))
-    rows = pieces(pieces(op.rows, blocks), ROWS) * ROWS
-    return rows, pieces(op.panels, STRIP * pieces(WANTED_TILES, blocks)) * STRIP
+def _header(op, row):
+    return op.shared + (op.rows * _padded(op) // FLOAT_BYTES + 2 * row)
+
+
+@inline
+def rounded_rows(op, tile):
+    """Those of a tile of phase 0. Four rows fill a cache line with each chunk."""
+    rows = 4 if op.rows <= 4 * BAND else BAND
+    return tile * rows, min((tile + 1) * rows, op.rows)
+
+
+@inline
+def _tiles(op):
+    """Into how many parts the bands and the strips are cut."""
+    size, strips = op.panels * _panel_bytes(op), pieces(op.panels, STRIP)
+    if op.rows <= BAND:
+        return 1, min(2 * pieces(size, 2 * STREAM_BYTES), WANTED_TILES, strips)
+    groups = min(2 * pieces(size, 2 * CACHED_BYTES), strips)
+    return min(pieces(WANTED_TILES, groups), pieces(op.rows, BAND)), groups
 
 
 @inline
 def plan(op, phase):
     if phase == 0:
-        shared = op.rows * (HEADER + _padded(op))
-        return Plan(pieces(op.rows, ROUNDED_PER_TILE), op.rows * op.depth // 3, _padded(op) * FLOAT_BYTES, shared)
-    rows, panels = _tile_size(op)
-    nanoseconds = op.panels * _panel_bytes(op) // 16 + op.rows * op.panels * (op.chunks + 4) // 2
-    scratch = 0 if op.rows <= FEW_ROWS else _padded(op) * STRIP * PANEL
-    return Plan(pieces(op.rows, rows) * pieces(op.panels, panels), nanoseconds, scratch, 0)
+        tiles, shared = pieces(op.rows, max(rounded_rows(op, 0)[1], 1)), op.rows * (HEADER + _padded(op))
+        return Plan(tiles, op.rows * op.depth // 4, _padded(op) * FLOAT_BYTES, shared)
+    parts, groups = _tiles(op)
+    return Plan(parts * groups, op.panels * _panel_bytes(op) // 16 + op.rows * op.panels * (op.chunks + 4) // 2, 0, 0)
 
 
 @inline
-def _round_row(op, row):
-    x, header = op.x + row * op.depth, _rounded(op, row)
+def round_row(op, row, x):
+    """Phase 0 for one row, whose values are at `x`. That may be the scratch memory."""
+    squares = dot(x, x, op.depth) if op.normalize else np.float32(0)
     for at in range(0, _padded(op), LANES):
         store(op.scratch + at, load_first(x + at, op.depth - at) * load_first(op.gain + at, op.depth - at))
     rotate(op.scratch, _padded(op), op.block)
-    step, total = round_to_bytes(reinterpret(header, np.int8) + HEADER, op.scratch, _padded(op))
+    result, stride = _rounded(op, row)
+    step, total = round_to_bytes(result, stride, op.scratch, _padded(op))
     if op.normalize:
-        step /= sqrt(splat(dot(x, x, op.depth)) / op.depth + op.epsilon)
+        step /= sqrt(splat(squares) / op.depth + op.epsilon)
+    header = _header(op, row)
     header[0] = lane_max(step * 0.5)
     reinterpret(header, np.int32)[1] = np.int32(lane_sum(total)) * excess(op.bits)
 
@@ -115,105 +130,135 @@ def _destination(op, column):
 
 
 @inline
-def _emit(op, sums, row, rows, column):
-    """Write a vector of columns for some rows."""
-    result, width, left = _destination(op, column)
+def _prefetch_results(op, row, rows, column):
+    result, width, _ = _destination(op, column)
+    for r in range(row, row + rows):
+        prefetch(result + r * width)
+    if op.added:
+        for r in range(row, row + rows):
+            prefetch(op.residual + r * width + column)
+
+
+@inline
+def _emit_lanes(op, sums, row, rows, column, lanes, added):
+    result, width, _ = _destination(op, column)
     scales = load(op.scales + column)
     bias = load(op.bias + column) if op.biased else splat(0)
-    added = op.added != 0 and column < op.first
     for r in range(row, row + rows):
-        header = _rounded(op, r)
+        header = _header(op, r)
         y = doubled_less(sums[r - row], reinterpret(header, np.int32)[1]) * header[0] * scales + bias
         if added:
-            y += load_first(op.residual + r * width + column, left)
-        store_first(result + r * width, y, left)
+            y += load_first(op.residual + r * width + column, lanes)
+        store_first(result + r * width, y, lanes)
 
 
 @inline
-def _stream(op, bits, row, panel):
-    inputs = reinterpret(_rounded(op, row), np.int32) + HEADER // 4
-    planes = op.codes + panel * _panel_bytes(op)
-    sums, quads = local(SUMS, splat_quad(0)), local(QUADS, splat_quad(0))
-    for i in range(2 * PER_PANEL):
+def _emit(op, sums, row, rows, column):
+    """Write a vector of columns for some rows. The usual cases get loops with no branches."""
+    left, added = _destination(op, column)[2], op.added != 0 and column < op.first
+    if left < LANES:
+        _emit_lanes(op, sums, row, rows, column, left, added)
+    elif added:
+        _emit_lanes(op, sums, row, rows, column, LANES, True)
+    else:
+        _emit_lanes(op, sums, row, rows, column, LANES, False)
+
+
+@inline
+def _sum(done, planes, inputs, stride, chunks, bits, rows, panels):
+    """`done` gets ROWS places for each vector of columns. The last three arguments are constants."""
+    vectors, chunk_bytes = panels * PER_PANEL, bits // 2 * PLANE_BYTES
+    # A few sums would each wait for their last product, so the two halves of a chunk get their own.
+    second = vectors * rows if 2 * vectors * rows <= SUMS else 0
+    sums, quads = local(SUMS, splat_quad(0)), local(UNPACKED, splat_quad(0))
+    for i in range(vectors * rows + second):
         sums[i] = splat_quad(0)
-    for _ in range(op.chunks):
-        for plane in range(bits // 2):
-            prefetch(planes + (AHEAD + plane * PLANE_BYTES))
-        for v in range(PER_PANEL):
-            unpack(quads, planes + v * VECTOR_BYTES, bits)
-            for q in range(QUADS):
-                sums[2 * v + q % 2] = add_products(sums[2 * v + q % 2], quads[q], splat_quad(inputs[q]))
-        planes, inputs = planes + bits // 2 * PLANE_BYTES, inputs + QUADS
-    for v in range(PER_PANEL):
-        quads[0] = add_lanes(sums[2 * v], sums[2 * v + 1])
-        _emit(op, quads, row, 1, panel * PANEL + v * LANES)
+    for _ in range(chunks):
+        for panel in range(panels):
+            for plane in range(bits // 2):
+                prefetch(planes + (panel * chunks * chunk_bytes + AHEAD + plane * PLANE_BYTES))
+        given = reinterpret(inputs, np.int32)
+        for half in range(2):
+            for v in range(vectors):
+                source = planes + (v // PER_PANEL * chunks * chunk_bytes + v % PER_PANEL * VECTOR_BYTES)
+                unpack(quads + v * QUADS, source, bits)
+            for r in range(rows):
+                for v in range(vectors):
+                    at, pair = half * second + v * rows + r, 2 * half
+                    sums[at] = add_products(sums[at], quads + (v * QUADS + pair), given + (r * QUADS + pair), bits)
+        planes, inputs = planes + chunk_bytes, inputs + stride
+    for v in range(vectors):
+        for r in range(rows):
+            at = v * rows + r
+            done[v * ROWS + r] = add_lanes(sums[at], sums[second + at]) if second else sums[at]
 
 
 @inline
-def _unpack_strip(op, panel):
-    """Scratch gets VECTORS vectors for each quad. Past the last panel, that one is repeated."""
-    quads = local(QUADS, splat_quad(0))
-    for chunk in range(op.chunks):
-        for v in range(VECTORS):
-            source = min(panel + v // PER_PANEL, op.panels - 1) * op.chunks + chunk
-            unpack(quads, op.codes + source * (op.bits // 2) * PLANE_BYTES + v % PER_PANEL * VECTOR_BYTES, op.bits)
-            for q in range(QUADS):
-                store_quads(op.scratch + ((chunk * QUADS + q) * VECTORS + v) * LANES, quads[q])
+def _sum_of_width(done, planes, inputs, stride, chunks, bits, rows, panels):
+    """A loop for more rows than there are reads the bytes that follow, and their sums are not used."""
+    if STRIP > 1 and panels > 1:
+        _sum(done, planes, inputs, stride, chunks, bits, ROWS // STRIP, STRIP)
+    elif rows == 1:
+        _sum(done, planes, inputs, stride, chunks, bits, 1, 1)
+    elif ROWS > 4 and rows <= ROWS // 4:
+        _sum(done, planes, inputs, stride, chunks, bits, ROWS // 4, 1)
+    elif ROWS > 2 and rows <= ROWS // 2:
+        _sum(done, planes, inputs, stride, chunks, bits, ROWS // 2, 1)
+    else:
+        _sum(done, planes, inputs, stride, chunks, bits, ROWS, 1)
+
+
+@routine
+def _sum_any(done, planes, inputs, stride, chunks, bits, rows, panels):
+    if bits == 4:
+        _sum_of_width(done, planes, inputs, stride, chunks, 4, rows, panels)
+    elif bits == 6:
+        _sum_of_width(done, planes, inputs, stride, chunks, 6, rows, panels)
+    else:
+        _sum_of_width(done, planes, inputs, stride, chunks, 8, rows, panels)
 
 
 @inline
-def _multiply(op, row, rows, panel, upcoming, pace):
-    """Up to ROWS rows times the strip in scratch. With each quad, `pace` more bytes from `upcoming` on are fetched."""
-    sums, done = local(SUMS, splat_quad(0)), local(SUMS, splat_quad(0))
-    inputs = local(ROWS, reinterpret(op.shared, np.int32))
-    for r in range(ROWS):
-        inputs[r] = reinterpret(_rounded(op, row + min(r, rows - 1)), np.int32) + HEADER // 4
-    for i in range(SUMS):
-        sums[i] = splat_quad(0)
-    for v in range(0, VECTORS, PER_PANEL):
-        result, width, _ = _destination(op, panel * PANEL + v * LANES)
-        for r in range(ROWS):
-            prefetch(result + (row + r) * width)
-            if op.added:
-                prefetch(op.residual + (row + r) * width + panel * PANEL + v * LANES)
-    codes = op.scratch
-    for quad in range(op.chunks * QUADS):
-        prefetch(upcoming)
-        for r in range(ROWS):
-            x = splat_quad(inputs[r][quad])
-            for v in range(VECTORS):
-                sums[v * ROWS + r] = add_products(sums[v * ROWS + r], load_quads(codes + v * LANES), x)
-        codes, upcoming = codes + VECTORS * LANES, upcoming + pace
-    for i in range(SUMS):
-        done[i] = sums[i]  # only constant indices may touch `sums`, or it would leave the registers
-    for v in range(min(VECTORS, (op.panels - panel) * PER_PANEL)):
+def _multiply(op, row, rows, panel, panels):
+    done = local(PLACES, splat_quad(0))
+    for p in range(panel, panel + panels):
+        _prefetch_results(op, row, rows, p * PANEL)
+    inputs, stride = _rounded(op, row)
+    _sum_any(done, op.codes + panel * _panel_bytes(op), inputs, stride, op.chunks, op.bits, rows, panels)
+    for v in range(panels * PER_PANEL):
         _emit(op, done + v * ROWS, row, rows, panel * PANEL + v * LANES)
 
 
 @inline
+def _share(part, parts, total, unit):
+    """The bounds of one of some even parts, which are made of whole units."""
+    units = pieces(total, unit)
+    return part * units // parts * unit, min((part + 1) * units // parts * unit, total)
+
+
+@inline
+def multiply_tile(op, tile):
+    parts, groups = _tiles(op)
+    group, part = split(tile, parts)
+    first_row, end_row = _share(part, parts, op.rows, BAND)
+    first_panel, end_panel = _share(group, groups, op.panels, STRIP)
+    for band in range(first_row, end_row, BAND):
+        end, panel = min(band + BAND, end_row), first_panel
+        while panel < end_panel:
+            # A lone band reads its codes as one stream.
+            panels = min(STRIP, end_panel - panel) if op.rows > BAND and end - band == BAND else 1
+            row, most = band, ROWS // STRIP if panels > 1 else ROWS
+            while row < end:
+                _multiply(op, row, min(most, end - row), panel, panels)
+                row += most
+            panel += panels
+
+
+@inline
 def run(op, phase, tile):
-    if phase == 0:
-        for row in range(tile * ROUNDED_PER_TILE, min((tile + 1) * ROUNDED_PER_TILE, op.rows)):
-            _round_row(op, row)
+    if phase:
+        multiply_tile(op, tile)
         return
-    rows, panels = _tile_size(op)
-    block, group = split(tile, pieces(op.panels, panels))
-    first_row, end_row = block * rows, min((block + 1) * rows, op.rows)
-    first_panel, end_panel = group * panels, min((group + 1) * panels, op.panels)
-    if op.rows <= FEW_ROWS:
-        for panel in range(first_panel, end_panel):
-            for row in range(first_row, end_row):
-                if op.bits == 4:
-                    _stream(op, 4, row, panel)
-                elif op.bits == 6:
-                    _stream(op, 6, row, panel)
-                else:
-                    _stream(op, 8, row, panel)
-        return
-    pace = min(pieces(STRIP * op.bits * 8, pieces(end_row - first_row, ROWS)), PLANE_BYTES)
-    for panel in range(first_panel, end_panel, STRIP):
-        _unpack_strip(op, panel)
-        upcoming = op.codes + (panel + STRIP) * _panel_bytes(op)
-        for row in range(first_row, end_row, ROWS):
-            _multiply(op, row, min(ROWS, end_row - row), panel, upcoming, pace)
-            upcoming += pace * op.chunks * QUADS
+    first, end = rounded_rows(op, tile)
+    for row in range(first, end):
+        round_row(op, row, op.x + row * op.depth)
