@@ -1,14 +1,17 @@
-"""Saves an ONNX model one weight at a time. Protobuf's own way holds two more copies of all of them."""
+"""Saves and loads an ONNX model one weight at a time. Protobuf's own way holds two more copies of all of them."""
 
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from seqx.runtime.files import weights_beside
+from seqx.runtime.graph_edits import with_outputs
 from seqx.runtime.heads import find_heads
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.onnx_wire import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW
@@ -18,6 +21,21 @@ _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the parser
 _SMALL = 1024  # bytes; shape inference needs such tensors in the file itself
 
 _Weights = list[tuple[onnx.TensorProto, ir.TensorProtocol]]  # each tensor without its values, and with them
+
+
+def load_onnx(path: Path) -> ir.Model:
+    """A weight is mapped from its file only while an array of it lives. ONNX Runtime must have accepted the file."""
+    model = ir.from_proto(onnx.ModelProto.FromString(with_outputs(path, ())))
+    for value in model.graph.initializers.values():
+        if isinstance(stub := value.const_value, ir.ExternalTensor):
+            opener = partial(_mapped, path.resolve().parent, stub)
+            value.const_value = ir.LazyTensor(opener, stub.dtype, stub.shape, name=stub.name)
+    return model
+
+
+def _mapped(folder: Path, stub: ir.ExternalTensor) -> ir.Tensor:
+    array = np.memmap(folder / stub.location, stub.dtype.numpy(), "r", stub.offset or 0, stub.shape.numpy())
+    return ir.Tensor(np.asarray(array), name=stub.name)
 
 
 def save_onnx(model: ir.Model, path: Path) -> None:

@@ -16,17 +16,18 @@ from seqx.parity.cases import Case, recorded
 from seqx.parity.comparison import Difference, compare
 from seqx.parity.criteria import Tolerance, criterion_for
 from seqx.parity.judge import Judge
+from seqx.parity.lean_session import LeanSession
 from seqx.parity.report import ONE_PASS, Curve, GpuRun, Layer, Report, Row, cause_of
 from seqx.parity.runs import modes, run_in, run_simply
 from seqx.parity.schedule import CHECK_SEED, FULL, QUICK, Probe, Schedule
 from seqx.parity.tf32 import torch_tf32
 from seqx.parity.torchscript import ScriptSession
 from seqx.runtime.device import CPU, Device
-from seqx.runtime.engine import Engine, OnnxEngine
+from seqx.runtime.engine import OnnxEngine
 from seqx.runtime.files import PathLike
-from seqx.runtime.graph_edits import CAN_REFER_TO_FILES, with_outputs
+from seqx.runtime.graph_edits import with_outputs
 from seqx.runtime.inputs import select
-from seqx.runtime.model_file import ModelFile, read_model_file
+from seqx.runtime.model_file import read_model_file
 from seqx.runtime.placement import Placement, read_placement
 from seqx.runtime.session import Session
 from seqx.runtime.state import initial_values
@@ -73,6 +74,11 @@ def check(
         return checking.run(quick, example_inputs)
 
 
+def replay(path: PathLike, portable: bool, threads: int | None, progress: Callable[[str], None]) -> Report:
+    """`check` on the recorded cases. With `portable`, a file that runs on the kernels is also run without them."""
+    return _Check(path, None, "cpu", False, None, threads, progress).run(False, None, portable)
+
+
 @dataclass(frozen=True)
 class _Result:
     probe: Probe | Case
@@ -80,14 +86,6 @@ class _Result:
     mode: str
     output: str
     difference: Difference
-
-
-class _LeanSession(Session):
-    """Maps the weights from the file instead of copying them, since the PyTorch model is in memory too."""
-
-    def _load(self, file: ModelFile, threads: int | None, kernels: bool) -> Engine:
-        graph = with_outputs(file.path, ()) if CAN_REFER_TO_FILES else None
-        return OnnxEngine(file, self.device, threads, kernels, graph)
 
 
 class _Check:
@@ -121,14 +119,14 @@ class _Check:
     def in_float32(self) -> AbstractContextManager[Any]:
         return self.original.in_float32() if self.original else nullcontext()
 
-    def run(self, quick: bool, example: Any) -> Report:
+    def run(self, quick: bool, example: Any, portable: bool = True) -> Report:
         # Opened first, so that a missing GPU is reported before the original's slow runs.
         session = self._open(self.device)
         probes = self._probes(quick, example)
         results = self._compare_all(session, probes)
         kernels = session.kernels
         del session  # one copy of the weights at a time
-        if kernels:
+        if kernels and portable:
             results += self._compare_all(self._open(self.device, kernels=False), probes)
         self.report.rows = self._rows(results)
         self.report.curves = [
@@ -168,7 +166,7 @@ class _Check:
             )
 
     def _open(self, device: Device, kernels: bool = True) -> Session:
-        opener = ScriptSession if self.file.torchscript else _LeanSession
+        opener = ScriptSession if self.file.torchscript else LeanSession
         return opener(self.file.path, str(device), self.threads, kernels, device.tf32)
 
     def _place(self, run: GpuRun, probe: Probe | Case) -> Placement | None:

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from seqx.onnx_file import save_onnx
+from seqx.parity.lean_session import LeanSession
 from seqx.quantization.encoding import Moments
 from seqx.quantization.layers import find_layers
 from seqx.quantization.passes import Inputs, pieces
 from seqx.quantization.routing import expose_with_experts
 from seqx.quantization.stacks import SumsByExpert
-from seqx.runtime.session import Session
 
 _ROWS_AT_ONCE = 512
 _LOUDEST = 8  # times the power of a typical token
@@ -80,7 +80,7 @@ def observe(
                 watched[name] = sums[layer.name]
     if watched:
         save_onnx(model, scratch)
-        session = Session(scratch, threads=threads)
+        session = LeanSession(scratch, threads=threads)
         for inputs in batches:
             for piece in pieces(session, inputs, list(watched)):
                 for total, x in zip(watched.values(), piece.values, strict=True):

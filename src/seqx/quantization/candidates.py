@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from seqx.onnx_file import save_onnx
+from seqx.onnx_file import load_onnx, save_onnx
 from seqx.parity.criteria import Budget
 from seqx.quantization.calibration import observe
 from seqx.quantization.encoding import Encoded, encode
@@ -32,7 +32,7 @@ class Candidates:
     def __init__(
         self, path: Path, manifest: Manifest, scratch: Path, threads: int | None, progress: Callable[[str], None]
     ) -> None:
-        self.model, self.manifest = ir.load(path, format="protobuf"), manifest
+        self.model, self.manifest = load_onnx(path), manifest
         self.scratch, self.threads, self.progress = scratch, threads, progress
         self.layers = layers_of(self.model, manifest)
         self._moments: dict[str, Any] = {}

@@ -18,7 +18,8 @@ _BLOCKS = (128, 64, 32, 16)
 _CLIPS = {4: 2.55, 6: 3.3, 8: 3.95}  # in deviations: where the levels best end for a normal distribution
 _RARE = 0.05  # of a typical channel's power: a channel that was silent in calibration may not always be
 _DAMPING = 0.01
-_ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 32, 4096
+_ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 32, 4096  # where errors are handed on
+_CACHED_VALUES, _FEWEST_COLUMNS = 1 << 16, 64  # of a block that is passed over many times
 
 
 @dataclass(frozen=True)
@@ -67,39 +68,63 @@ def encode(matrix: np.ndarray, bits: int, moments: Moments | None, looked_up: bo
     block = next(size for size in _BLOCKS if -depth % size <= depth // 16 or size == CHUNK)
     products = _damped(moments, depth, looked_up)
     gain = _gain(matrix, products if products.ndim == 1 else products.diagonal())
-    padding = (0, -depth % block)
     feedback = None
     if products.ndim == 2:
-        products = np.pad(products * gain * gain[:, None], padding)
-        feedback = _feedback(_rotated(_rotated(products, block).T, block))
+        products *= gain
+        products *= gain[:, None]
+        half = _rotated(np.pad(products, (0, -depth % block)), block)
+        feedback = _feedback((half.reshape(-1, block) @ _hadamard(block)).reshape(half.shape))
     codes, scales = [], []
-    for start in range(0, matrix.shape[1], _COLUMNS_AT_ONCE):
-        weights = matrix[:, start : start + _COLUMNS_AT_ONCE] / (gain[:, None] * block)
-        weights = _rotated(np.pad(weights, [padding, (0, 0)]), block)
-        scales.append(_scales(weights, bits))
-        codes.append(_round(weights / np.where(scales[-1], scales[-1], 1), bits, feedback))
+    for columns in _blocks_of(matrix, _COLUMNS_AT_ONCE if feedback is not None else _CACHED_VALUES // depth):
+        parts = [_scaled(part, gain, block, bits) for part in _blocks_of(columns, _CACHED_VALUES // depth)]
+        scales += [steps for _, steps in parts]
+        codes.append(_round(np.concatenate([scaled for scaled, _ in parts], axis=1), bits, feedback))
     return Encoded(bits, block, np.concatenate(codes, axis=1), np.concatenate(scales), gain)
 
 
+def _blocks_of(matrix: np.ndarray, columns: int) -> list[np.ndarray]:
+    columns = max(columns, _FEWEST_COLUMNS)
+    return [matrix[:, start : start + columns] for start in range(0, matrix.shape[1], columns)]
+
+
+def _scaled(columns: np.ndarray, gain: np.ndarray, block: int, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rotated weights in units of their steps, and those steps."""
+    weights = np.zeros((len(gain) + -len(gain) % block, columns.shape[1]), np.float32)
+    np.divide(columns, gain[:, None] * block, out=weights[: len(gain)])
+    weights = _rotated(weights, block)
+    steps = _scales(weights, bits)
+    weights /= np.where(steps, steps, 1)
+    return weights, steps
+
+
+@functools.cache
+def _hadamard(block: int) -> np.ndarray:
+    return functools.reduce(np.kron, [np.float32([[1, 1], [1, -1]])] * (block.bit_length() - 1))
+
+
 def _rotated(matrix: np.ndarray, block: int) -> np.ndarray:
-    hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], matrix.dtype)] * (block.bit_length() - 1))
-    return (hadamard @ matrix.reshape(-1, block, matrix.shape[1])).reshape(matrix.shape)
+    return (_hadamard(block) @ matrix.reshape(-1, block, matrix.shape[1])).reshape(matrix.shape)
 
 
 def _damped(moments: Moments | None, depth: int, looked_up: bool) -> np.ndarray:
     """The moments, trusted no further than the amount of data allows."""
     if moments is None or not np.isfinite(moments.products).all() or not moments.products.any():
         return np.ones(depth)
-    products = moments.products.astype(np.float64)
-    power = products if products.ndim == 1 else products.diagonal()
+    power = (moments.products if moments.products.ndim == 1 else moments.products.diagonal()).astype(np.float64)
     raised = power + (power.mean() if looked_up else _RARE * _typical(power))
-    if products.ndim == 1:
+    if moments.products.ndim == 1:
         return raised
     # Chance alone gives each pair of channels a squared correlation of 1 / count. Only the excess is kept.
-    correlation = (np.square(products) / raised / raised[:, None]).sum() - np.square(power / raised).sum()
+    inverse = (raised**-0.5).astype(np.float32)
+    products = np.multiply(moments.products, inverse, dtype=np.float32)
+    products *= inverse[:, None]
+    correlation = np.einsum("ij,ij->i", products, products).sum(dtype=np.float64) - np.square(power / raised).sum()
     chance = (power / raised).sum() ** 2 / moments.count
     products *= 1 - chance / max(correlation, chance)
-    np.fill_diagonal(products, raised)
+    np.fill_diagonal(products, 1)
+    sizes = np.sqrt(raised / raised.max()).astype(np.float32)  # only their proportions matter
+    products *= sizes
+    products *= sizes[:, None]
     return products
 
 
@@ -118,9 +143,10 @@ def _gain(matrix: np.ndarray, input_power: np.ndarray) -> np.ndarray:
 
 def _feedback(products: np.ndarray) -> np.ndarray:
     """Entry k, j is the share of row j's rounding error that row k can cancel, for j < k (Frantar et al., GPTQ)."""
-    products = products + _DAMPING * products.diagonal().mean() * np.eye(len(products))
-    upper = np.linalg.cholesky(products[::-1, ::-1])[::-1, ::-1]
-    return np.ascontiguousarray((upper / upper.diagonal()).T, np.float32)
+    backwards = products[::-1, ::-1].astype(np.float64)
+    np.fill_diagonal(backwards, backwards.diagonal() + _DAMPING * backwards.diagonal().mean())
+    lower = np.linalg.cholesky(backwards.T)  # it is symmetric, and LAPACK reads by columns
+    return np.divide(lower, lower.diagonal(), dtype=np.float32)[::-1, ::-1].copy().T
 
 
 def _scales(weights: np.ndarray, bits: int) -> np.ndarray:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from seqx.errors import CheckError, InputError, SeqxError
-from seqx.parity.checker import check
+from seqx.parity.checker import replay
+from seqx.parity.lean_session import LeanSession
 from seqx.parity.runs import run_simply
 from seqx.parity.schedule import CHECK_SEED, FULL, Probe, Schedule
 from seqx.quantization.candidates import Candidates
@@ -28,6 +29,7 @@ from seqx.runtime.session import Session
 from seqx.runtime.text import tokenizer_path
 
 _AIM = 0.8  # of the budget, since the plan's effect is only estimated
+_LARGEST_UNPACKED = 64 << 20  # bytes of a file that is also tried without kernels, which takes 25 times that to load
 _SENSITIVITY_STEPS = 128
 _TIMING_SECONDS = 0.1
 
@@ -102,17 +104,22 @@ class _Quantization:
         self.file, self.manifest, self.mode = file, file.manifest, mode
         self.budget = budget_for(file.manifest, mode, budget)
         self.draft, self.threads, self.progress = draft, threads, progress
-        self.original = Session(file.path, threads=threads)
+
+    @cached_property
+    def original(self) -> Session:
+        return LeanSession(self.file.path, threads=self.threads)
 
     def run(self, data: Path | None, tokenizer: Path, inline: bool, scratch: Path, out: Path) -> QuantizationReport:
+        original = self.original  # which refuses a damaged file
         candidates = Candidates(self.file.path, self.manifest, scratch, self.threads, self.progress)
         if not candidates.layers:
             raise InputError(f"{self.file.path} has no matrix or embedding large enough to quantise.")
         self.progress("Gathering sample inputs")
         compensated = self.mode.bits < 8  # whether rounding errors are made to cancel
-        samples = gather(self.original, data, tokenizer, thorough=compensated)
+        samples = gather(original, data, tokenizer, thorough=compensated)
         if self.mode.bits < 16:
             self.progress("Calibrating")
+            del original, self.original  # one copy of the weights at a time
             candidates.calibrate(samples.calibration, full=compensated)
         first = first_plan(candidates.layers, self.mode, candidates.heads())
         inline = inline or self.manifest.step_batch is not None or (bool(self.manifest.fused) and not self.file.fused)
@@ -170,8 +177,9 @@ class _Quantization:
         self.progress("Comparing on the check's probes")
         if reason := fails_the_check(session, self._check_probes, self.budget):
             return f"On the inputs that seqx check draws, {reason}."
-        if self.manifest.cases and not (replay := check(self.draft, threads=self.threads, progress=self.progress)):
-            return replay.summary().replace(str(self.draft), str(out))
+        portable = model_bytes(self.draft) <= _LARGEST_UNPACKED
+        if self.manifest.cases and not (report := replay(self.draft, portable, self.threads, self.progress)):
+            return report.summary().replace(str(self.draft), str(out))
         return ""
 
     @cached_property
