@@ -1,6 +1,14 @@
 from itertools import pairwise
 
-from small_graphs import assert_keeps_values, assert_left_alone, graph_of, nodes_of, sequence, weight
+from small_graphs import (
+    assert_keeps_values,
+    assert_left_alone,
+    assert_same_values,
+    graph_of,
+    nodes_of,
+    sequence,
+    weight,
+)
 
 from seqx.exporter.ir import build, ops
 from seqx.exporter.passes.split_projections import split_projections
@@ -27,6 +35,14 @@ def test_narrow_slices_are_left_alone():
 def test_a_projection_that_is_also_used_whole_is_left_alone():
     whole = projection(200)
     assert_left_alone(split_projections, whole, *slices(whole, 0, 130, 200))
+
+
+def test_slices_of_each_head_get_their_own_products():
+    heads = build.reshape(whole := projection(400), (*whole.shape[:2], 4, 100))
+    before = graph_of(build.narrow(heads, 3, 0, 40), build.narrow(heads, 3, 40, 100))
+    after = split_projections(before)
+    assert [product.shape[-1] for product in nodes_of(after, ops.Matmul)] == [160, 240]
+    assert_same_values(before, after)
 
 
 def random_graph(dice):

@@ -268,6 +268,26 @@ RMS_NORM = Signature(
     floats=("epsilon",),
 )
 
+SILU, SIGMOID = 1, 2  # a gate's `activation`
+GATE_FIRST, GATE_LAST = 1, 2  # its `gating`: before or after the norm
+
+GATE = Signature(
+    "Gate",
+    "gate:gate",
+    inputs=(
+        Tensor("x", "*rows, channels"),
+        Tensor("gate", "*rows, channels"),
+        Tensor("weight", "group ? channels : 1"),
+    ),
+    outputs=(Tensor("y", "*rows, channels"),),
+    integers=("activation", "gating", "group"),
+    floats=("epsilon",),
+    requires=(
+        "activation >= 0 && activation <= 2 && gating >= 0 && gating <= 2",
+        "group > 0 ? channels % group == 0 : group == 0 && gating > 0",
+    ),
+)
+
 GEOMETRIC_ATTENTION = Signature(
     "GeometricAttention",
     "geometric:geometric_attention",
@@ -329,6 +349,25 @@ QUANTIZED_LINEAR = Signature(
         *_codes_fit(),
         "first > 0 && second >= 0 && third >= 0 && (first | second | third) < 2147483647",
         f"{_panels('first')} + {_panels('second')} + {_panels('third')} == panels",
+    ),
+)
+
+QUANTIZED_GATED_LINEAR = Signature(
+    "QuantizedGatedLinear",
+    "gated_linear:quantized_gated_linear",
+    inputs=(
+        *GATE.inputs,
+        *_projection(depth="channels"),
+        Tensor("bias", f"biased ? panels * {PANEL} : 1"),
+        Tensor("residual", "*rows, added ? columns : channels"),
+    ),
+    outputs=(Tensor("y", "*rows, columns"),),
+    integers=(*GATE.integers, "bits", "block", "columns", "biased", "added"),
+    floats=GATE.floats,
+    requires=(
+        *GATE.requires,
+        *_codes_fit(depth="channels"),
+        f"columns > 0 && columns < 2147483647 && {_panels('columns')} == panels",
     ),
 )
 
@@ -410,9 +449,11 @@ SIGNATURES = {
         QUANTIZED_CONV,
         CAUSAL_CONV,
         RMS_NORM,
+        GATE,
         GEOMETRIC_ATTENTION,
         GEOMETRIC_WEIGHTS,
         QUANTIZED_LINEAR,
+        QUANTIZED_GATED_LINEAR,
         QUANTIZED_EMBEDDING,
         QUANTIZED_EXPERTS,
         QUANTIZED_MAMBA,

@@ -1,7 +1,7 @@
 """Puts quantised weights into a graph.
 
-A QuantizedLinear also takes in the RMSNorm before it, and the bias and then the split or the residual after it,
-wherever nothing else reads the values between them.
+A QuantizedLinear also takes in the RMSNorm or the Gate before it, and the constant factors and biases and then the
+split or the residual after it, wherever nothing else reads the values between them.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from seqx.quantization.layers import OUTPUTS, Layer, constant
 from seqx.quantization.routing import results_in_order, rows_and_experts
 from seqx.quantization.stacks import EncodedStack
 
+_MOST_FACTOR = 1e8  # that goes into the scales, which must neither overflow nor vanish
 _SHAPE_SIZED = 32  # values: enough for arithmetic on shapes, and too few for a weight
 
 
@@ -79,6 +80,7 @@ class Rewriter:
             ops.inline_definitions(self.model)
         else:
             gather_into("QuantizedMamba", self.model)
+            gather_into("QuantizedGatedLinear", self.model)
         if static:
             from onnxscript.optimizer import fold_constants
 
@@ -95,8 +97,8 @@ class Rewriter:
         self, product: Sequence[ir.Node], encoded: Encoded, codes: ir.Value, widths: list[int], split: ir.Node | None
     ) -> None:
         x, gain, epsilon = _before_norm(product)
-        biases, results = zip(*map(_after_bias, product, widths), strict=True)
-        bias = np.concatenate(biases)
+        factors, biases, results = zip(*map(_after_constants, product, widths), strict=True)
+        scales, bias = encoded.scales * np.concatenate(factors), np.concatenate(biases)
         if split is not None:
             results, widths = tuple(split.outputs), _split_widths(split)
         residual = _residual(results[0]) if len(results) == 1 else None
@@ -107,9 +109,9 @@ class Rewriter:
             x,
             self._initializer(f"{name}.gain", encoded.gain * gain),
             codes,
-            self._initializer(f"{name}.scales", in_panels(encoded.scales, widths)),
+            self._initializer(f"{name}.scales", in_panels(scales, widths)),
             self._initializer(f"{name}.bias", in_panels(bias, widths)) if bias.any() else self._no_bias,
-            x if residual is None else residual,
+            _before_gate(x) if residual is None else residual,
         ]
         flags = {"normalize": epsilon is not None, "biased": bool(bias.any()), "added": residual is not None}
         sizes: dict[str, int] = dict(zip(("first", "second", "third"), [*widths, 0, 0], strict=False))
@@ -173,10 +175,10 @@ def _remove_if_unused(node: ir.Node | None) -> None:
             _remove_if_unused(producer)
 
 
-def _only_use(value: ir.Value, op: str) -> ir.Node | None:
+def _only_use(value: ir.Value, *kinds: str) -> ir.Node | None:
     uses = list(value.uses())
     alone = len(uses) == 1 and not value.is_graph_output()
-    return uses[0].node if alone and uses[0].node.op_type == op and uses[0].node.graph is value.graph else None
+    return uses[0].node if alone and uses[0].node.op_type in kinds and uses[0].node.graph is value.graph else None
 
 
 def _other_input(node: ir.Node, value: ir.Value) -> ir.Value | None:
@@ -184,25 +186,40 @@ def _other_input(node: ir.Node, value: ir.Value) -> ir.Value | None:
 
 
 def _before_norm(product: Sequence[ir.Node]) -> tuple[ir.Value, np.ndarray | float, float | None]:
-    """The input, and the weight and epsilon of a norm that the op can take in."""
+    """The input, and the weight and epsilon of a norm. It costs the op so little that every reader takes it in."""
     x = product[0].inputs[0]
     assert x is not None
     norm = x.producer()
     if norm is None or (norm.domain, norm.op_type, norm.graph) != (ops.DOMAIN, "RMSNorm", product[0].graph):
         return x, 1.0, None
     raw, weight = norm.inputs[0], constant(norm.inputs[1])
-    if raw is None or weight is None or x.is_graph_output() or set(x.consumers()) != set(product):
+    if raw is None or weight is None:
         return x, 1.0, None
     return raw, weight, norm.attributes["epsilon"].as_float()
 
 
-def _after_bias(product: ir.Node, width: int) -> tuple[np.ndarray, ir.Value]:
-    result = product.outputs[0]
-    if (add := _only_use(result, "Add")) is not None:
-        bias = constant(_other_input(add, result))
-        if bias is not None and bias.shape == (width,):
-            return bias, add.outputs[0]
-    return np.zeros(width, np.float32), result
+def _before_gate(x: ir.Value) -> ir.Value:
+    """Something of its shape to pass for an unused residual, which does not keep a Gate's result alive."""
+    gate = x.producer()
+    return gate.inputs[0] or x if gate is not None and (gate.domain, gate.op_type) == (ops.DOMAIN, "Gate") else x
+
+
+def _after_constants(product: ir.Node, width: int) -> tuple[np.ndarray, np.ndarray, ir.Value]:
+    """The last value that is the product times a factor plus a bias, for each column. Also those two."""
+    factor, bias, result = np.ones(width, np.float32), np.zeros(width, np.float32), product.outputs[0]
+    while node := _only_use(result, "Add", "Mul", "Div"):
+        given = constant(node.inputs[1] if node.op_type == "Div" else _other_input(node, result))
+        if given is None or given.shape not in ((), (1,), (width,)):
+            break
+        if node.op_type == "Add":
+            bias = bias + given
+        elif ((np.abs(given) > 1 / _MOST_FACTOR) & (np.abs(given) < _MOST_FACTOR)).all():
+            given = 1 / given if node.op_type == "Div" else given
+            factor, bias = factor * given, bias * given
+        else:
+            break
+        result = node.outputs[0]
+    return factor, bias, result
 
 
 def _residual(result: ir.Value) -> ir.Value | None:
@@ -215,7 +232,7 @@ def _residual(result: ir.Value) -> ir.Value | None:
 def _split_after(layer: Layer) -> ir.Node | None:
     if layer.lookups or len(layer.products) != 1 or len(layer.weights) != 1:
         return None
-    _, result = _after_bias(layer.products[0][0], layer.widths[0])
+    *_, result = _after_constants(layer.products[0][0], layer.widths[0])
     split = _only_use(result, "Split")
     if split is None or result.shape is None or split.attributes.get_int("axis", 0) not in (-1, len(result.shape) - 1):
         return None

@@ -1,10 +1,15 @@
-"""A wide projection that is only ever sliced becomes one product for each slice, which saves copying its output."""
+"""A wide projection that is only ever sliced becomes one product for each slice, which saves copying its output.
+
+The slices may be of each head, as where a query and its gate come from one projection.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from math import prod
 
 from seqx.exporter.ir import build, ops
+from seqx.exporter.ir.dims import Shape
 from seqx.exporter.ir.node import Node, coming_from, count_uses
 from seqx.exporter.ir.rewrite import Graph
 
@@ -23,14 +28,28 @@ def last_axis_slices(nodes: Iterable[Node]) -> dict[Node, dict[Node, ops.Narrow]
 def split_projections(graph: Graph) -> Graph:
     uses, slices = count_uses(graph.roots), last_axis_slices(node for node in graph.nodes() if not node.is_constant)
     found = {}
-    for whole, parts in slices.items():
+    for sliced, parts in slices.items():
+        whole = sliced.args[0] if sliced.is_(ops.Reshape) else sliced
         product, bias = whole.args if whole.is_(ops.Add) else (whole, build.full(0, whole.shape[-1:], whole.dtype))
         fixed = product.is_(ops.Matmul) and product.args[1].is_constant and bias.is_constant
-        widths = [part.shape[-1] for part in parts]
-        alone = uses[whole] == len(parts) and (product is whole or uses[product] == 1)
-        if fixed and alone and max(widths) >= _WIDE and sum(widths) <= product.shape[-1] == bias.shape[-1]:
+        alone = uses[sliced] == len(parts) and all(node is sliced or uses[node] == 1 for node in (whole, product))
+        if not fixed or not alone or sliced.rank < whole.rank or sliced.shape[: whole.rank - 1] != whole.shape[:-1]:
+            continue
+        heads, widths = sliced.shape[whole.rank - 1 : -1], [part.shape[-1] for part in parts]
+        if (
+            max(widths) * prod(heads) >= _WIDE
+            and sum(widths) <= sliced.shape[-1]
+            and product.shape[-1] == bias.shape[-1]
+        ):
             for part, cut in parts.items():
-                weight, shift = (replace(cut, axis=x.rank - 1)(x) for x in (product.args[1], bias))
                 with coming_from(product.origin):
-                    found[part] = ops.Add.of(build.matmul(product.args[0], weight), shift)
+                    weight, shift = (_columns(x, (*heads, sliced.shape[-1]), cut) for x in (product.args[1], bias))
+                    found[part] = build.reshape(ops.Add.of(build.matmul(product.args[0], weight), shift), part.shape)
     return graph.replacing(found.get)
+
+
+def _columns(x: Node, layout: Shape, cut: ops.Narrow) -> Node:
+    """Those that the cut takes from each head."""
+    heads = build.reshape(x, (*x.shape[:-1], *layout))
+    kept = replace(cut, axis=heads.rank - 1)(heads)
+    return build.reshape(kept, (*x.shape[:-1], prod(kept.shape[x.rank - 1 :])))

@@ -14,11 +14,15 @@ def plan(op, phase):
 
 
 @inline
+def normalize(y, x, weight, count, epsilon):
+    scale = 1.0 / sqrt(splat(dot(x, x, count)) / count + epsilon)
+    for c in range(0, count, LANES):
+        left = count - c
+        store_first(y + c, load_first(x + c, left) * scale * load_first(weight + c, left), left)
+
+
+@inline
 def run(op, phase, tile):
     rows = pieces(TILE_FLOATS, op.channels)
     for row in range(tile * rows, min((tile + 1) * rows, op.rows)):
-        x, y = op.x + row * op.channels, op.y + row * op.channels
-        scale = 1.0 / sqrt(splat(dot(x, x, op.channels)) / op.channels + op.epsilon)
-        for c in range(0, op.channels, LANES):
-            left = op.channels - c
-            store_first(y + c, load_first(x + c, left) * scale * load_first(op.weight + c, left), left)
+        normalize(op.y + row * op.channels, op.x + row * op.channels, op.weight, op.channels, op.epsilon)
