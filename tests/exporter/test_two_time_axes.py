@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from exporting import Lambda, assert_close, export_and_compare, in_chunks, noise, op_types
+from exporting import Lambda, assert_close, export_and_compare, in_chunks, noise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -335,7 +335,8 @@ def test_a_step_file_with_only_windows_has_no_limit(tmp_path):
     assert_close(in_chunks(seqx.Session(tmp_path / "m.onnx"), x, [1, 20]), model(x))
 
 
-def test_a_long_prompt_runs_in_pieces(tmp_path):
-    seqx.export(STREAMING["fused_call"](), (noise(1, 9, 12),), tmp_path / "m.onnx")
-    assert "Softmax" in op_types(tmp_path / "m.onnx")
-    assert seqx.Session(tmp_path / "m.onnx").piece_length(1, 16384) <= 64
+@pytest.mark.parametrize(("name", "is_tiled"), [("fused_call", True), ("alibi_and_cap", False), ("retention", False)])
+def test_a_long_prompt_runs_in_short_pieces_where_all_scores_are_held(name, is_tiled, tmp_path):
+    seqx.export(STREAMING[name](), (noise(1, 9, 12),), tmp_path / "m.onnx")
+    assert seqx.Session(tmp_path / "m.onnx", kernels=False).piece_length(1, 16384) <= 64
+    assert (seqx.Session(tmp_path / "m.onnx").piece_length(1, 16384) > 64) == is_tiled

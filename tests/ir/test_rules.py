@@ -28,6 +28,7 @@ SHORT_LIVED = {
     ops.OfRow,
     ops.PutRow,
     ops.Group,
+    ops.AttendToCaches,
     ops.Keys,
     ops.KeyPositions,
     ops.SumOfLater,

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -32,8 +32,10 @@ from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.optimize import optimize
 from seqx.exporter.passes.keep_last_step import keep_last_step
 from seqx.exporter.passes.reject_negative_ids import reject_negative_ids
+from seqx.exporter.passes.softmax.fuse_softmax import fuse_softmax
 from seqx.exporter.short_sequences import length_with_another_answer
 from seqx.exporter.stages import run
+from seqx.exporter.streaming.keys.fuse_cached import fuse_cached
 from seqx.exporter.streaming.make_stateful import make_stateful
 from seqx.idioms import stand_ins
 from seqx.onnx_file import save_onnx
@@ -153,7 +155,8 @@ def export(
             require_batch(replace(manifest, step_batch=None), manifest.fitted_batch(1))
             manifest = _with_end_tokens(replace(manifest, chat=chat), end_tokens)
             graph = run(keep_last_step, graph) if last_only else graph
-            stateful, manifest = _with_state(graph, manifest, _why_whole_only(example, captured, stateless))
+            kernels = format == "onnx" and not (step or inline)
+            stateful, manifest = _with_state(graph, manifest, _why_whole_only(example, captured, stateless), kernels)
             announce("Recording parity cases")
             original = Original(model, manifest, example.named)
             manifest = replace(manifest, cases=cases.record(original, manifest))
@@ -263,11 +266,11 @@ def _manifest(
     )
 
 
-def _with_state(graph: Graph, manifest: Manifest, whole_only: str) -> tuple[Graph, Manifest]:
+def _with_state(graph: Graph, manifest: Manifest, whole_only: str, kernels: bool) -> tuple[Graph, Manifest]:
     if whole_only:
         return graph, _without_state(manifest, whole_only)
     try:
-        graph = run(make_stateful, graph, manifest.max_length, None if _has_batch(graph) else manifest.min_batch)
+        graph = _stateful(graph, manifest, kernels)
     except NotStreamable as reason:
         return graph, _without_state(manifest, str(reason))
     states = describe.states_of(
@@ -275,6 +278,15 @@ def _with_state(graph: Graph, manifest: Manifest, whole_only: str) -> tuple[Grap
     )
     version = 2 if any(state.cache_axis != 1 or state.window for state in states) else 1
     return graph, replace(manifest, states=states, format_version=version)
+
+
+def _stateful(graph: Graph, manifest: Manifest, kernels: bool) -> Graph:
+    """A fusion must not be what keeps a model from streaming."""
+    limits = manifest.max_length, None if _has_batch(graph) else manifest.min_batch
+    if kernels and (fused := run(fuse_cached, graph, manifest.max_length)).roots != graph.roots:
+        with suppress(NotStreamable):
+            return run(make_stateful, fused, *limits)
+    return run(make_stateful, graph, *limits)
 
 
 def _has_batch(graph: Graph) -> bool:
@@ -295,6 +307,9 @@ def _write(
     if options is None:
         save_torchscript(graph, manifest, path)
     else:
+        if not (options.inline or options.step_sizes):
+            graph = run(fuse_softmax, graph)
+            manifest = replace(manifest, fused=describe.fusions_of(graph)[0])
         names = {weight.data_ptr(): name for name, weight in (*model.named_buffers(), *model.named_parameters())}
         onnx_model, taps = to_onnx(graph, manifest, names, options)
         onnx_model.metadata_props[METADATA_KEY] = replace(manifest, taps=taps).to_json()

@@ -315,6 +315,50 @@ GEOMETRIC_WEIGHTS = Signature(
     requires=("order >= 0 && order <= 2",),
 )
 
+_ANGLES = "turned ? batch : 1, turned ? queries : 1, turned ? turned : 1"
+
+SOFTMAX_ATTENTION = Signature(
+    "SoftmaxAttention",
+    "softmax:softmax_attention",
+    inputs=(
+        Tensor("q", "batch, queries, heads * depth"),
+        Tensor("k", "batch, keys, groups * depth"),
+        Tensor("v", "batch, keys, groups * width"),
+        Tensor("gains", "2, normalize ? depth : 1"),
+        Tensor("cos", _ANGLES),
+        Tensor("sin", _ANGLES),
+        Tensor("bias", "bias_rows, bias_heads, bias_queries, bias_keys"),
+        Tensor("sinks", "sunk ? heads : 1"),
+        Tensor("positions", "cached ? batch : 1, cached ? queries : 1", "int64"),
+        Tensor("past_keys", "caches, groups, capacity, depth"),
+        Tensor("past_values", "caches, groups, capacity, width"),
+    ),
+    outputs=(
+        Tensor("out", "batch, queries, heads * width"),
+        Tensor("peaks", "batch, queries, heads"),
+        Tensor("present_keys", "caches, groups, capacity, depth"),
+        Tensor("present_values", "caches, groups, capacity, width"),
+    ),
+    integers=(
+        *("heads", "groups", "depth", "width", "normalize", "turned", "interleaved"),
+        *("causal", "window", "cached", "capped", "biased", "sunk", "guarded", "rounded"),
+    ),
+    floats=("epsilon", "scale", "cap", "fill"),
+    requires=(
+        "heads > 0 && groups > 0 && depth > 0 && width > 0 && (heads | depth | width) < 1048576",
+        "heads % groups == 0",
+        "turned >= 0 && turned <= depth && turned % 2 == 0",
+        "window >= 0 && window < 2147483647 && (causal || !window)",
+        "queries == keys || !(causal || turned)",
+        "!cached || (causal && caches == batch)",
+        "biased >= 0 && biased <= 2",
+        "!biased || bias_rows == 1 || bias_rows == batch",
+        "!biased || bias_heads == 1 || bias_heads == heads",
+        "!biased || bias_queries == 1 || bias_queries == queries",
+        "!biased || bias_keys == (cached ? capacity : keys)",
+    ),
+)
+
 
 def _codes(of: str = "") -> Tensor:
     return Tensor(f"{of}codes", f"{of}panels, {of}chunks, {of}bits / 2, {PANEL}, 4", "uint8")
@@ -452,6 +496,7 @@ SIGNATURES = {
         GATE,
         GEOMETRIC_ATTENTION,
         GEOMETRIC_WEIGHTS,
+        SOFTMAX_ATTENTION,
         QUANTIZED_LINEAR,
         QUANTIZED_GATED_LINEAR,
         QUANTIZED_EMBEDDING,

@@ -15,6 +15,7 @@ from seqx.runtime.inputs import Chunk, read_chunk, require_batch, require_ids, r
 from seqx.runtime.manifest import BATCH, TIME
 from seqx.runtime.model_file import ModelFile, read_model_file
 from seqx.runtime.recycling import Recycler
+from seqx.runtime.scores import holds_scores
 from seqx.runtime.state import StreamState, initial_values, require_fit, ring_piece
 from seqx.runtime.stream import Result, Stream, raise_run_error, require_rows
 
@@ -39,6 +40,7 @@ class Session:
         self.recycler = Recycler()
         self._whole_path, self._threads, self._use_kernels = file.path.absolute(), threads, kernels
         self._engine = self._load(file, threads, kernels)
+        self._holds_scores = holds_scores(file, self.kernels and not self.device.is_gpu)
         self._inherited, self._reloading = False, threading.Lock()
         watch_forks(self)
 
@@ -126,7 +128,7 @@ class Session:
         if self.manifest.step_batch:
             return 1
         tokens = self._chunk_tokens
-        if any(state.in_place and not state.window for state in self.manifest.states):
+        if self._holds_scores:
             tokens = min(tokens, _MOST_SCORES // (earlier + length))
         pieces = -(-length // min(max(_SHORTEST_PIECE, tokens // batch), ring_piece(self.manifest) or length))
         return -(-length // pieces)

@@ -102,6 +102,7 @@ static OrtStatus *run_phases(const Node *node, Job *job, OrtKernelContext *conte
 static OrtStatus *execute(const Node *node, const Slot *slots, OrtKernelContext *context) {
     Job job = {.code = node->code, .slots = slots};
     job.code->plan(slots, 0, &job.plan);
+    if (job.plan.tiles < 0) return seqx_fail(node, STATUS_INVALID_ARGUMENT, "its positions do not fit its cache");
     size_t bytes = job.plan.shared_bytes + ALIGNMENT - 1;
     if (bytes <= STACK_BYTES) {
         job.shared = __builtin_alloca(bytes);

@@ -33,34 +33,46 @@ class Upcoming(NamedTuple):
     length: int
 
 
-@inline
-def _multiply_rows(rows, result, left, row_stride, step_stride, right, steps, accumulate):
-    sums = local(SUMS, splat(0))
-    for i in range(rows * VECTORS):
-        sums[i] = splat(0)
-    for step in range(steps):
+def multiplier(add_product, finish):
+    """Makes a product from `add_product(a, b, sums)`, and `finish(place, sums, row, lane, how)` to store a vector."""
+
+    @inline
+    def multiply_rows(first, rows, result, left, row_stride, step_stride, right, steps, how):
+        sums = local(SUMS, splat(0))
+        for i in range(rows * VECTORS):
+            sums[i] = splat(0)
+        for step in range(steps):
+            for r in range(rows):
+                factor = splat(left[(first + r) * row_stride + step * step_stride])
+                for v in range(VECTORS):
+                    at = r * VECTORS + v
+                    sums[at] = add_product(factor, load(right + step * SPAN + v * LANES), sums[at])
         for r in range(rows):
-            factor = splat(left[r * row_stride + step * step_stride])
             for v in range(VECTORS):
-                sums[r * VECTORS + v] = fma(factor, load(right + step * SPAN + v * LANES), sums[r * VECTORS + v])
-    for i in range(rows * VECTORS):
-        store(result + i * LANES, load(result + i * LANES) + sums[i] if accumulate else sums[i])
+                finish(result + (first + r) * SPAN + v * LANES, sums[r * VECTORS + v], first + r, v * LANES, how)
+
+    @inline
+    def multiply(result, rows, left, row_stride, step_stride, right, steps, how, upcoming):
+        """result[rows, SPAN] = left[rows, steps] @ right[steps, SPAN]. `left` is read where it lies, at any strides."""
+        grouped = rows - rows % ROWS
+        fetched, share = 0, pieces(upcoming.rows, pieces(rows, ROWS))
+        for r in range(0, grouped, ROWS):
+            for row in range(fetched, min(fetched + share, upcoming.rows)):
+                prefetch_run(upcoming.first + row * upcoming.stride, upcoming.length)
+            fetched += share
+            multiply_rows(r, ROWS, result, left, row_stride, step_stride, right, steps, how)
+        for r in range(grouped, rows):
+            multiply_rows(r, 1, result, left, row_stride, step_stride, right, steps, how)
+
+    return multiply
 
 
 @inline
-def multiply(result, rows, left, row_stride, step_stride, right, steps, accumulate, upcoming):
-    """result[rows, SPAN] = left[rows, steps] @ right[steps, SPAN]. `left` is read where it lies, at any strides."""
-    grouped = rows - rows % ROWS
-    fetched, share = 0, pieces(upcoming.rows, pieces(rows, ROWS))
-    for r in range(0, grouped, ROWS):
-        for row in range(fetched, min(fetched + share, upcoming.rows)):
-            prefetch_run(upcoming.first + row * upcoming.stride, upcoming.length)
-        fetched += share
-        _multiply_rows(
-            ROWS, result + r * SPAN, left + r * row_stride, row_stride, step_stride, right, steps, accumulate
-        )
-    for r in range(grouped, rows):
-        _multiply_rows(1, result + r * SPAN, left + r * row_stride, row_stride, step_stride, right, steps, accumulate)
+def _store_or_add(place, sums, row, lane, accumulate):
+    store(place, load(place) + sums if accumulate else sums)
+
+
+multiply = multiplier(fma, _store_or_add)
 
 
 @inline

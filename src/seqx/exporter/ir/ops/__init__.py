@@ -6,6 +6,7 @@ An op's rules build nodes of other ops, so these files use `ops` and `build` onl
 # ruff: noqa: F401
 from typing import Any
 
+from seqx.exporter.ir.ops.attention import AttendToCaches
 from seqx.exporter.ir.ops.base import MissingRule, Op, Whole
 from seqx.exporter.ir.ops.bfloat16 import Bfloat16
 from seqx.exporter.ir.ops.binary import (

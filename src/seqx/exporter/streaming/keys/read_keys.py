@@ -13,6 +13,7 @@ from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import TIME, axes_with, capacity_for, with_size
 from seqx.exporter.ir.flow import LOOKS_AHEAD, NotStreamable
 from seqx.exporter.ir.node import Node, coming_from
+from seqx.exporter.ir.ops.attention import outweighs
 from seqx.exporter.ir.rewrite import Graph, cut_along
 from seqx.exporter.passes.masking import LATER, SAME, Distances, Masking
 from seqx.exporter.passes.pairs import (
@@ -22,7 +23,7 @@ from seqx.exporter.passes.pairs import (
     mixed_axis,
     weighting_of,
 )
-from seqx.exporter.streaming.keys.shared_heads import product_by_groups
+from seqx.exporter.passes.shared_heads import product_by_groups
 from seqx.exporter.streaming.keys.spellings import respelled
 from seqx.exporter.streaming.keys.squares import make_square
 
@@ -30,6 +31,10 @@ _WIDEST_WINDOW = 2**19
 _NEUTRAL: dict[type[ops.Op], float] = {ops.Sum: 0, ops.Matmul: 0, ops.Prod: 1, ops.Amin: math.inf}
 _NEUTRAL |= dict.fromkeys((ops.Amax, ops.Softmax, ops.GeometricWeights, ops.Fused), -math.inf)
 _CANNOT_FOLLOW = "relates steps to each other in a way that seqx cannot follow by query and key"
+
+
+def widest_window(max_length: int | None) -> int:
+    return min(max_length or _WIDEST_WINDOW, _WIDEST_WINDOW)
 
 
 def read_keys(graph: Graph, max_length: int | None) -> Graph:
@@ -40,8 +45,8 @@ def read_keys(graph: Graph, max_length: int | None) -> Graph:
     def rule(node: Node) -> Node | None:
         if has_two_times(node) or (key := mixed_axis(node)) is None:
             return None
-        reduction = _Reduction(node, key, masking)
-        result = reduction.on_caches(reduction.window(min(max_length or _WIDEST_WINDOW, _WIDEST_WINDOW)))
+        reduction = KeyReduction(node, key, masking)
+        result = reduction.on_caches(reduction.window(widest_window(max_length)))
         if node.op == ops.Amax((key,)):
             masking.peaks[node.args[0]] = result
         return result
@@ -49,7 +54,7 @@ def read_keys(graph: Graph, max_length: int | None) -> Graph:
     return make_square(graph.rewrite(lambda node: respelled(node, masking))).rewrite(rule)
 
 
-class _Reduction:
+class KeyReduction:
     """An op that takes the key's axis away, with all that has two time axes before it."""
 
     def __init__(self, node: Node, key: int, masking: Masking) -> None:
@@ -108,6 +113,11 @@ class _Reduction:
             result = ops.Checked(message)(result, valid)
         return result
 
+    def part_on_caches(self, pairs: Pairs, window: int | None) -> Node:
+        """One of the values that feed it, for a fused op that does the rest."""
+        self._window = window
+        return self._keyed(pairs)
+
     def _reduced(self, node: Node) -> Node:
         if not node.is_(ops.Matmul):
             return node.op(self._masked(node, *self._operands))
@@ -154,21 +164,8 @@ class _Reduction:
         return bool(sides) and all(build.fill_value(side.node) == 0 or self._is_cleared(side) for side in sides)
 
     def _require_outweighing(self, mixer: Node, pairs: Pairs, scores: Node) -> None:
-        """A finite mask hides a key only while a visible one scores far above it."""
-        hidden = [LATER, *([(self._window, math.inf)] if self._window else [])]
-        mask = max(self._masking.span(pairs, distances).high for distances in hidden)
-        if mask == -math.inf or pairs.key is None:
-            return
-        if self._masking.span(pairs, SAME).low < mask / 2:
-            raise NotStreamable(
-                mixer, f"masks with {mask:.3g}, not -inf, and a query whose keys are all hidden then {LOOKS_AHEAD}"
-            )
-        message = (
-            f"the scores at {mixer.origin.line} are too large for its mask of {mask:.3g} to hide later "
-            "steps. Mask with -inf, or export with --stateless"
-        )
-        too_large = ops.Lt.of(-mask / 4, ops.Abs.of(ops.Amax.over(scores, [pairs.key])))
-        self._checks.append((message, ops.LogicalNot.of(too_large)))
+        if pairs.key is not None and (mask := finite_mask(mixer, pairs, self._window, self._masking)):
+            self._checks.append((too_large_for(mask, mixer), outweighs(ops.Amax.over(scores, [pairs.key]), mask)))
 
     def _keyed(self, pairs: Pairs, kind: str = "keys") -> Node:
         """With a cache's slots in place of the keys. It is right for those that its query reads."""
@@ -224,6 +221,26 @@ class _Reduction:
         with coming_from(self._node.origin):
             cache = ops.Keys(kept.index(key), self._window, kind)(build.view(steps, kept))
         return build.undo_view(cache, tuple(kept), steps.rank)
+
+
+def finite_mask(mixer: Node, pairs: Pairs, window: int | None, masking: Masking) -> float | None:
+    """The mask, unless it is -inf. It hides a key only while a visible one scores far above it."""
+    hidden = [LATER, *([(window, math.inf)] if window else [])]
+    mask = max(masking.span(pairs, distances).high for distances in hidden)
+    if mask == -math.inf:
+        return None
+    if masking.span(pairs, SAME).low < mask / 2:
+        raise NotStreamable(
+            mixer, f"masks with {mask:.3g}, not -inf, and a query whose keys are all hidden then {LOOKS_AHEAD}"
+        )
+    return mask
+
+
+def too_large_for(mask: float, mixer: Node) -> str:
+    return (
+        f"the scores at {mixer.origin.line} are too large for its mask of {mask:.3g} to hide later "
+        "steps. Mask with -inf, or export with --stateless"
+    )
 
 
 def _looked_up(pairs: Pairs, table: Node, row: int, column: int) -> Pairs:

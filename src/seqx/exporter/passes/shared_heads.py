@@ -13,14 +13,14 @@ def product_by_groups(a: Node, b: Node, cached: Callable[[Node], Node]) -> Node:
     heads = a.rank - 3
     count = a.shape[heads] if heads >= 0 and b.rank == a.rank and is_static(a.shape[heads]) else 1
     for size in (size for size in range(count, 1, -1) if count % size == 0):
-        if shared := _one_of_each(b, heads, size):
+        if shared := one_of_each(b, heads, size):
             rows = build.reshape(a, (*a.shape[:heads], count // size, size * a.shape[-2], a.shape[-1]))
             result = build.matmul(rows, cached(shared))
             return build.reshape(result, (*result.shape[:heads], count, a.shape[-2], result.shape[-1]))
     return build.matmul(a, cached(b))
 
 
-def _one_of_each(node: Node, axis: int, size: int) -> Node | None:
+def one_of_each(node: Node, axis: int, size: int) -> Node | None:
     """The first of every `size` entries, if the others are known to be the same."""
     if node.shape[axis] == 1:
         return node
@@ -33,7 +33,7 @@ def _one_of_each(node: Node, axis: int, size: int) -> Node | None:
         return None
     args = []
     for arg, source in zip(node.args, sources, strict=True):
-        if (fewer := arg if source is None else _one_of_each(arg, source, size)) is None:
+        if (fewer := arg if source is None else one_of_each(arg, source, size)) is None:
             return None
         args.append(fewer)
     return cut_along(node, axis, args, count)

@@ -1,0 +1,1 @@
+"""Finds softmax attention, and makes `SoftmaxAttention` of it."""

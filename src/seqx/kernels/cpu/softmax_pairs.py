@@ -1,0 +1,141 @@
+"""Keys and values as 16-bit integers, two in the place of each float. x86 multiplies those at twice the rate.
+
+A query and a key are scaled to one length, which bounds their product. A block of values is scaled by its largest.
+Channel c is paired with c + half the depth, and a value with that of the next key.
+"""
+
+import math
+
+from llvmlite import ir
+
+from seqx.kernels.cpu.matrices import SPAN
+from seqx.kernels.cpu.runs import dot
+from seqx.kernels.cpu.softmax_parts import BLOCK, caches, in_lines, own_cache_floats, slots, visible
+from seqx.kernels.cpu.target import ARCHITECTURE, INSTRUCTION_SET, LANES, call_llvm, inline, routine
+from seqx.kernels.cpu.tiles import pieces, split
+from seqx.kernels.cpu.vector import (
+    FLOATS,
+    I32,
+    INTEGERS,
+    at_least,
+    broadcast,
+    fma,
+    lane_max,
+    lane_sum,
+    load,
+    load_first,
+    primitive,
+    splat,
+    sqrt,
+    store,
+    store_first,
+)
+
+IS_FASTER = ARCHITECTURE == "x86_64"
+LENGTH = 32000.0
+LARGEST_WEIGHT, LARGEST_VALUE = 8192.0, 4095.0  # a block's sum of their products fits in 32 bits
+WEIGHT_BITS = math.log2(LARGEST_WEIGHT)
+VALUE_UNIT, KEY_UNITS, KEYS = 0, 16, 16 + BLOCK  # within a block. Its values follow its keys.
+
+_TINY = 1e-30
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
+_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_MULTIPLY_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+@primitive(FLOATS, FLOATS, FLOATS)
+def _join_halves(builder, low, high):
+    low, high = (builder.bitcast(x, INTEGERS.llvm) for x in (low, high))
+    low, high = builder.and_(low, broadcast(builder, I32(0xFFFF))), builder.shl(high, broadcast(builder, I32(16)))
+    return builder.bitcast(builder.or_(low, high), FLOATS.llvm)
+
+
+@inline
+def paired(low, high, factor):
+    return _join_halves(fma(low, factor, _ROUNDER), fma(high, factor, _ROUNDER))
+
+
+@primitive(FLOATS, FLOATS, FLOATS, FLOATS)
+def add_pair_products(builder, first, second, sums):
+    """The sums are 32-bit integers."""
+    if not IS_FASTER:  # so it is never called
+        return sums
+    pairs, sums = [builder.bitcast(x, _SHORTS) for x in (first, second)], builder.bitcast(sums, INTEGERS.llvm)
+    if INSTRUCTION_SET.name.endswith("vnni"):
+        result = call_llvm(builder, f"llvm.x86.avx512.vpdpwssd.{32 * LANES}", sums.type, [sums, *pairs])
+    else:
+        result = builder.add(sums, call_llvm(builder, f"llvm.x86.{_MULTIPLY_PAIRS[LANES]}", sums.type, pairs))
+    return builder.bitcast(result, FLOATS.llvm)
+
+
+@primitive(FLOATS, FLOATS)
+def as_floats(builder, sums):
+    return builder.sitofp(builder.bitcast(sums, INTEGERS.llvm), FLOATS.llvm)
+
+
+@inline
+def values_at(op):
+    return KEYS + BLOCK * pieces(op.depth, 2)
+
+
+@inline
+def block_floats(op):
+    return in_lines(values_at(op) + BLOCK // 2 * op.width)
+
+
+@inline
+def block_at(op, tile):
+    """The blocks of a row and a group are in the order of their steps, from the first that any query sees."""
+    return op.shared + own_cache_floats(op) + tile * block_floats(op)
+
+
+@inline
+def _unit(squares):
+    return at_least(sqrt(squares), _TINY) * (1 / LENGTH)
+
+
+@routine
+def pair_queries(queries, units, depth):
+    """In place, for queries[depth, SPAN]."""
+    half = pieces(depth, 2)
+    for at in range(0, SPAN, LANES):
+        own, squares = queries + at, splat(0)
+        for c in range(depth):
+            squares = fma(load(own + c * SPAN), load(own + c * SPAN), squares)
+        store(units + at, _unit(squares))
+        factor = 1.0 / load(units + at)
+        for c in range(half):
+            second = load(own + (half + c) * SPAN) if half + c < depth else splat(0)
+            store(own + c * SPAN, paired(load(own + c * SPAN), second, factor))
+
+
+@inline
+def _pair_runs(result, first, count, second, second_count, factor):
+    for at in range(0, count, LANES):
+        pairs = paired(load_first(first + at, count - at), load_first(second + at, second_count - at), factor)
+        store_first(result + at, pairs, count - at)
+
+
+@routine
+def pair_block(op, tile, blocks):
+    row_and_group, number = split(tile, blocks)
+    row, group = split(row_and_group, op.groups)
+    low, high = visible(op, row, 0, op.queries - 1)
+    first, block, half = low + number * BLOCK, block_at(op, tile), pieces(op.depth, 2)
+    (keys, values), count = caches(op, row, group), min(BLOCK, high - first)
+    largest, poison = splat(_TINY), splat(0)
+    for j in range(count):
+        slot = (first + j) % slots(op)
+        key = keys + slot * op.depth
+        unit = _unit(splat(dot(key, key, op.depth)))
+        store_first(block + KEY_UNITS + j, unit, 1)
+        _pair_runs(block + KEYS + j * half, key, half, key + half, op.depth - half, 1.0 / unit)
+        for at in range(0, op.width, LANES):
+            x = load_first(values + slot * op.width + at, op.width - at)
+            largest, poison = at_least(largest, abs(x)), poison + x * 0.0
+    unit = splat(lane_max(largest) + lane_sum(poison)) * (1 / LARGEST_VALUE)
+    store(block + VALUE_UNIT, unit)
+    for j in range(0, count, 2):
+        own, following = (first + j) % slots(op) * op.width, (first + j + 1) % slots(op) * op.width
+        result, rest = block + values_at(op) + j // 2 * op.width, op.width if j + 1 < count else 0
+        _pair_runs(result, values + own, op.width, values + following, rest, 1.0 / unit)

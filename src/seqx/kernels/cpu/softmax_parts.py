@@ -1,0 +1,174 @@
+"""What SoftmaxAttention does in the same way for a few queries and for many.
+
+A group's heads share their keys, so a *reader* is one query in one of those heads, counted with the head last.
+"""
+
+import numpy as np
+
+from seqx.kernels.cpu.elementary import LOG2_E, exp2, tanh
+from seqx.kernels.cpu.runs import copy, dot, scale
+from seqx.kernels.cpu.target import LANES, inline, routine
+from seqx.kernels.cpu.tiles import LINE, pieces, split
+from seqx.kernels.cpu.vector import (
+    FLOATS,
+    fma,
+    lane_max,
+    load,
+    load_first,
+    primitive,
+    shuffle,
+    splat,
+    sqrt,
+    store,
+    store_first,
+    where,
+)
+
+BLOCK = 64  # keys
+HIDDEN = -np.inf
+LOWEST = float(np.finfo(np.float32).min)  # the peak of no scores. With -inf, their weights would be NaN.
+FILLED = 2  # the value of `biased` at which the bias can replace a score
+
+
+@inline
+def in_lines(floats):
+    return pieces(floats, LINE) * LINE
+
+
+@inline
+def readers(op):
+    return op.queries * (op.heads // op.groups)
+
+
+@inline
+def query_and_head(op, group, reader):
+    share = op.heads // op.groups
+    query, head = split(reader, share)
+    return query, group * share + head
+
+
+@inline
+def slots(op):
+    return op.capacity if op.cached else op.keys
+
+
+@inline
+def own_cache_floats(op):
+    """With no cache given, the keys and values are laid out as one, at the start of the shared memory."""
+    return 0 if op.cached else in_lines(op.batch * op.groups * op.keys * (op.depth + op.width))
+
+
+@inline
+def caches(op, row, group):
+    keys = op.present_keys if op.cached else op.shared
+    values = op.present_values if op.cached else op.shared + op.batch * op.groups * op.keys * op.depth
+    first = (row * op.groups + group) * slots(op)
+    return keys + first * op.depth, values + first * op.width
+
+
+@inline
+def position(op, row, query):
+    return op.positions[row * op.queries] + query if op.cached else query
+
+
+@inline
+def visible(op, row, first, last):
+    """The range of steps that the queries from `first` to `last` see."""
+    low = max(position(op, row, first) - op.window + 1, 0) if op.window else 0
+    return low, position(op, row, last) + 1 if op.causal else op.keys
+
+
+@inline
+def next_block(op, step, high):
+    """The slot and the number of the steps from this one on. A block does not go round the end of a ring."""
+    slot = step % slots(op)
+    return slot, min(BLOCK, high - step, slots(op) - slot)
+
+
+@primitive(FLOATS, FLOATS)
+def _swap_neighbours(builder, x):
+    return shuffle(builder, x, x, [lane ^ 1 for lane in range(LANES)])
+
+
+@routine
+def _normalize(x, gain, depth, epsilon):
+    factor = 1.0 / sqrt(splat(dot(x, x, depth)) / depth + epsilon)
+    for at in range(0, depth, LANES):
+        left = depth - at
+        store_first(x + at, load_first(x + at, left) * factor * load_first(gain + at, left), left)
+
+
+@inline
+def _turned(x, partners, cos, sin, count):
+    return fma(x, load_first(cos, count), partners * load_first(sin, count))
+
+
+@routine
+def _turn(x, cos, sin, turned, interleaved):
+    half = 0 if interleaved else turned // 2
+    for at in range(0, half, LANES):
+        left, other = half - at, half + at
+        first, second = load_first(x + at, left), load_first(x + other, left)
+        store_first(x + at, _turned(first, second, cos + at, sin + at, left), left)
+        store_first(x + other, _turned(second, first, cos + other, sin + other, left), left)
+    for at in range(0, turned if interleaved else 0, LANES):
+        pairs = load_first(x + at, turned - at)
+        store_first(x + at, _turned(pairs, _swap_neighbours(pairs), cos + at, sin + at, turned - at), turned - at)
+
+
+@inline
+def prepare_head(op, result, source, step, is_key):
+    """`step` counts through all rows."""
+    copy(result, source, op.depth)
+    if op.normalize:
+        _normalize(result, op.gains + is_key * op.depth, op.depth, op.epsilon)
+    if op.turned:
+        _turn(result, op.cos + step * op.turned, op.sin + step * op.turned, op.turned, op.interleaved)
+
+
+@routine
+def prepare_queries(op, result, row, group, first, count):
+    """result[count, depth] gets the scaled queries of the readers from `first` on."""
+    for i in range(count):
+        query, head = query_and_head(op, group, first + i)
+        step = row * op.queries + query
+        prepare_head(op, result + i * op.depth, op.q + (step * op.heads + head) * op.depth, step, 0)
+    scale(result, op.scale, count * op.depth)
+
+
+@inline
+def biases_of(op, row, group, reader):
+    query, head = query_and_head(op, group, reader)
+    matrix = min(row, op.bias_rows - 1) * op.bias_heads + min(head, op.bias_heads - 1)
+    return op.bias + (matrix * op.bias_queries + min(query, op.bias_queries - 1)) * op.bias_keys
+
+
+@routine
+def cap_scores(scores, count, cap):
+    for at in range(0, count, LANES):
+        store(scores + at, tanh(load(scores + at)) * cap)
+
+
+@inline
+def add_biases(op, scores, biases, count):
+    for at in range(0, count, LANES):
+        bias = load_first(biases + at, count - at)
+        total = load(scores + at) + bias
+        store(scores + at, where(bias == op.fill, bias, total) if op.biased == FILLED else total)
+
+
+@inline
+def weight(score, peak):
+    return exp2((splat(score) - peak) * LOG2_E)
+
+
+@routine
+def write_result(op, row, group, reader, sums, peak, total):
+    """`sums` and `total` are those of the weights `exp(score - peak)`."""
+    query, head = query_and_head(op, group, reader)
+    place = (row * op.queries + query) * op.heads + head
+    op.peaks[place] = HIDDEN if total == 0 else peak
+    whole = splat(total) + weight(op.sinks[head], peak) if op.sunk else splat(total)
+    factor = splat(1) if op.guarded and lane_max(whole) == 0 else 1.0 / whole
+    for at in range(0, op.width, LANES):
+        store_first(op.out + place * op.width + at, load_first(sums + at, op.width - at) * factor, op.width - at)
