@@ -16,6 +16,7 @@ CONSTANTS = {
     "STATUS_FAIL": "ORT_FAIL",
     "STATUS_INVALID_ARGUMENT": "ORT_INVALID_ARGUMENT",
     "INPUT_REQUIRED": "INPUT_OUTPUT_REQUIRED",
+    "INPUT_VARIADIC": "INPUT_OUTPUT_VARIADIC",
     "MEMORY_DEFAULT": "OrtMemTypeDefault",
 }
 # The bridge passes each enumeration as an int, and names its own copy of the custom op's structure.

@@ -9,7 +9,7 @@ from pathlib import Path
 import seqx
 from seqx.kernels.targets import PLATFORMS
 
-_SOURCES = ("*.py", "py.typed", "cli/*.py", "parity/*.py", "runtime/*.py")
+_SOURCES = ("*.py", "py.typed", "cli/*.py", "parity/*.py", "runtime/**/*.py")
 # It takes the full package's name, since it has the same files: pip then replaces one with the other.
 _METADATA = """\
 Metadata-Version: 2.1
@@ -23,6 +23,7 @@ Requires-Dist: onnxruntime>=1.18
 Provides-Extra: cli
 Requires-Dist: jinja2>=3.1.6; extra == "cli"
 Requires-Dist: rich>=13; extra == "cli"
+Requires-Dist: soundfile>=0.13; extra == "cli"
 Requires-Dist: tokenizers>=0.20,<1; extra == "cli"
 Requires-Dist: typer>=0.16; extra == "cli"
 """

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from seqx.kernels.targets import InstructionSet
 from seqx.ops import signatures
+from seqx.ops.program import PROGRAM
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ KERNELS = (
     Kernel(signatures.QUANTIZED_GRU, "quantized_gru", 2, extensions=_PAIR_PRODUCTS),
     Kernel(signatures.DENSE_CONV, "dense_conv"),
     Kernel(signatures.QUANTIZED_CONV, "quantized_conv", 2, extensions=_PAIR_PRODUCTS),
+    Kernel(PROGRAM, "program"),
     Kernel(signatures.CAUSAL_CONV, "causal_conv"),
     Kernel(signatures.RMS_NORM, "rms_norm"),
     Kernel(signatures.GEOMETRIC_ATTENTION, "geometric_attention", phases=2),

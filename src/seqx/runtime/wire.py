@@ -49,6 +49,15 @@ def values(data: Data, within: Field | None, number: int) -> list[bytes]:
     return [data[field.start : field.end] for field in fields(data, within) if field.number == number]
 
 
+def integers(data: bytes) -> list[int]:
+    """The signed numbers in the values of a repeated field, put end to end."""
+    found, at = [], 0
+    while at < len(data):
+        value, at = _varint(data, at, len(data))
+        found.append(value - (value >> 63 << 64))
+    return found
+
+
 def delimited(number: int, value: bytes) -> bytes:
     """Encode one string or message field."""
     return header(number, len(value)) + value

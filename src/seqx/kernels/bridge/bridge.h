@@ -61,11 +61,12 @@ typedef struct {
     OrtStatus *(*execute)(const Node *node, const Slot *slots, OrtKernelContext *context);
 } Backend;
 
-typedef struct {
+typedef struct Op {
     CustomOp custom; /* first, so that ONNX Runtime's pointer to it is a pointer to the whole */
     const Signature *signature;
     const Backend *backend;
     const void *kernel; /* in the backend's own form */
+    void (*describe)(struct Op *op); /* for an op whose tensors its signature cannot list */
 } Op;
 
 struct Node {
@@ -87,4 +88,5 @@ extern bool seqx_lends_shapes;
 OrtStatus *seqx_fail(const Node *node, int code, const char *format, ...) __attribute__((format(printf, 3, 4)));
 OrtStatus *seqx_read_tensor(const OrtApi *api, const OrtValue *value, Shape *shape, void **data);
 void seqx_gather_pages(const Node *node);
+void seqx_describe_program(Op *op);
 OrtStatus *seqx_compute(void *node, OrtKernelContext *context);

@@ -30,3 +30,4 @@ typedef struct {
 extern const InstructionSet seqx_instruction_sets[];
 extern const int seqx_instruction_set_count;
 extern const Backend seqx_cpu;
+EXPORT const char *seqx_instruction_set(void);

@@ -10,7 +10,7 @@
 enum { ABI_VERSION = 18, STATUS_FAIL = 1, STATUS_INVALID_ARGUMENT = 2 };
 enum { TYPE_FLOAT32 = 1, TYPE_UINT8 = 2, TYPE_INT8 = 3, TYPE_INT32 = 6, TYPE_INT64 = 7, TYPE_FLOAT16 = 10 };
 enum { LENDS_SHAPES_FROM = 24 }; /* the release that added GetTensorElementTypeAndShapeDataReference */
-enum { INPUT_REQUIRED = 0, MEMORY_DEFAULT = 0 };
+enum { INPUT_REQUIRED = 0, INPUT_VARIADIC = 2, MEMORY_DEFAULT = 0 };
 
 typedef struct OrtAllocator OrtAllocator;
 typedef struct OrtApi OrtApi;
@@ -42,10 +42,10 @@ struct CustomOp {
     int (*GetInputCharacteristic)(const CustomOp *, size_t);
     int (*GetOutputCharacteristic)(const CustomOp *, size_t);
     int (*GetInputMemoryType)(const CustomOp *, size_t);
-    void *GetVariadicInputMinArity;
-    void *GetVariadicInputHomogeneity;
-    void *GetVariadicOutputMinArity;
-    void *GetVariadicOutputHomogeneity;
+    int (*GetVariadicInputMinArity)(const CustomOp *);
+    int (*GetVariadicInputHomogeneity)(const CustomOp *);
+    int (*GetVariadicOutputMinArity)(const CustomOp *);
+    int (*GetVariadicOutputHomogeneity)(const CustomOp *);
     OrtStatus *(*CreateKernelV2)(const CustomOp *, const OrtApi *, const OrtKernelInfo *, void **);
     OrtStatus *(*KernelComputeV2)(void *, OrtKernelContext *);
     void *InferOutputShapeFn;
@@ -71,6 +71,8 @@ struct CustomOp {
     X(76, AllocatorFree, OrtStatus *, OrtAllocator *, void *)                                                \
     X(85, KernelInfoGetAttribute_float, OrtStatus *, const OrtKernelInfo *, const char *, float *)           \
     X(86, KernelInfoGetAttribute_int64, OrtStatus *, const OrtKernelInfo *, const char *, int64_t *)         \
+    X(88, KernelContext_GetInputCount, OrtStatus *, const OrtKernelContext *, size_t *)                      \
+    X(89, KernelContext_GetOutputCount, OrtStatus *, const OrtKernelContext *, size_t *)                     \
     X(90, KernelContext_GetInput, OrtStatus *, const OrtKernelContext *, size_t, const OrtValue **)          \
     X(91, KernelContext_GetOutput, OrtStatus *, OrtKernelContext *, size_t, const int64_t *, size_t,         \
       OrtValue **)                                                                                           \

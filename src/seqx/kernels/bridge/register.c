@@ -100,6 +100,7 @@ static OrtStatus *create_domain(const OrtApi *api, OrtCustomOpDomain **created) 
             .GetStartVersion = version,
             .GetEndVersion = version,
         };
+        if (seqx_ops[i].describe) seqx_ops[i].describe(&seqx_ops[i]);
         TRY(ORT(api, CustomOpDomain_Add)(domain, &seqx_ops[i].custom));
     }
     *created = domain;

@@ -86,7 +86,7 @@ def _fingerprint(kernel: Kernel) -> str:
     for module in modules:
         source = (SOURCE_ROOT / f"{module.replace('.', '/')}.py").read_text(encoding="utf-8")
         digest.update(source.encode())
-        imported = re.findall(r"^from (seqx\.(?:kernels|ops)\.[\w.]+) import", source, re.MULTILINE)
+        imported = re.findall(r"^from (seqx\.(?:kernels|ops|runtime)\.[\w.]+) import", source, re.MULTILINE)
         modules += [name for name in imported if name not in (*modules, "seqx.kernels.catalog")]
     return digest.hexdigest()[:16]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from seqx.kernels.catalog import KERNELS, Kernel
 from seqx.kernels.targets import INSTRUCTION_SETS, InstructionSet
+from seqx.ops.program import PROGRAM
 from seqx.ops.signatures import DOMAIN, VERSION, Signature
 
 
@@ -25,7 +26,11 @@ def table_source(architecture: str) -> str:
 
 def ops_source(names: Iterable[str], backend: str) -> str:
     """Lists each NAME_signature with its kernel, NAME_BACKEND."""
-    ops = [f"{{.signature = &{n}_signature, .backend = &seqx_{backend}, .kernel = &{n}_{backend}}}" for n in names]
+    hooks = {PROGRAM.name: ", .describe = seqx_describe_program"}
+    ops = [
+        f"{{.signature = &{n}_signature, .backend = &seqx_{backend}, .kernel = &{n}_{backend}{hooks.get(n, '')}}}"
+        for n in names
+    ]
     parts = [
         f'const char seqx_domain[] = "{DOMAIN}";',
         f"const int seqx_version = {VERSION}, seqx_op_count = {len(ops)};",
