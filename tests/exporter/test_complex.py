@@ -48,13 +48,15 @@ ACROSS_A_FRAME = {
     "irfft": lambda x: fft.irfft(x + 2j) + fft.hfft(x * (1 + 1j)) + fft.irfft2(x * 1j, dim=-1),
     "cut": lambda x: fft.irfft(fft.rfft(x, 5) * (1 + 1j), 5),
     "planes": lambda x: fft.fft2(x.unflatten(-1, (2, 3))) + fft.irfft2(fft.rfft2(x.unflatten(-1, (2, 3))) * 1j, (2, 3)),
-    "shifted": lambda x: fft.fftshift(fft.fft(x), -1) * fft.fftfreq(6),
+    "centred": lambda x: fft.fftshift(fft.fft(x), -1) * fft.fftfreq(6),
     "phase_of_real_bins": lambda x: fft.rfft(x).angle()[..., ::3] + fft.rfft(x, 2048).angle()[..., ::1024],
 }
 OVER_TIME = {
     "mixed": lambda x: fft.fft2(x).real,
     "filtered": lambda x: fft.irfft(fft.rfft(x, dim=1) * (1 + 2j), x.shape[1], dim=1),
     "padded": lambda x: fft.ifft(fft.fft(x, 2 * x.shape[1] + 1, 1).square(), dim=1, norm="ortho"),
+    "shifted": lambda x: fft.ifftshift(fft.fftshift(fft.fft(x, dim=1), 1).cumsum(1), 1).mT * fft.fftfreq(x.shape[1]),
+    "by_frequency": lambda x: fft.rfft(x.mT) * fft.rfftfreq(x.shape[1], 0.5).exp(),
     "every_axis": lambda x: fft.irfftn(fft.rfftn(x, dim=(2, 1)) * (1 + 2j), (6, x.shape[1]), (2, 1)),
 }
 

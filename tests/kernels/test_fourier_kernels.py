@@ -40,7 +40,7 @@ def check(session, name, rows, size):
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_every_small_size_and_some_large_ones(kernel, name):
-    for size in (*range(1, 70), 128, 256, 400, 512, 1024, 4099, 2**15, 100_000):
+    for size in (*range(1, 70), 128, 256, 400, 512, 960, 1024, 1144, 4099, 2**15, 100_000):
         check(kernel(name, direct=0), name, (2,), size)
     for rows in [(), (0,), (3, 1, 50)]:
         check(kernel(name, direct=0), name, rows, 400)

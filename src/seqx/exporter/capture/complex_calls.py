@@ -31,7 +31,7 @@ AS_USUAL = TRANSFORMS.union(
     add sub rsub mul div true_divide neg reciprocal exp square addcmul addcdiv diff where masked_fill eq ne
     sum mean cumsum cumprod matmul mm bmm mv dot outer linear einsum addmm baddbmm
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution
-    complex real imag conj _conj conj_physical _conj_physical view_as_real view_as_complex
+    fft_fftshift fft_ifftshift complex real imag conj _conj conj_physical _conj_physical view_as_real view_as_complex
     """.split()  # noqa: SIM905 (as a list, it would fill a page)
 )
 _MOST_PRODUCTS = 8

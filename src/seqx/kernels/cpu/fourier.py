@@ -1,7 +1,7 @@
 """The discrete Fourier transform of one row, which the three FFT kernels share.
 
-A power of 2 takes Stockham's passes, which need no reordering. Any other count becomes a convolution with a chirp
-(Bluestein's method). Phase 0 fills the tables, so a file stores none.
+A count with small factors takes Stockham's passes, which need no reordering. Any other becomes a convolution with a
+chirp, padded to a power of 2 (Bluestein's method). Phase 0 fills the tables, so a file stores none.
 
 An array holds real parts, and `gap` floats later the imaginary ones. It has a margin at each end, so whole vectors are
 loaded and stored everywhere: what the spare lanes compute is never read.
@@ -10,19 +10,29 @@ loaded and stored everywhere: what the spare lanes compute is never read.
 import math
 from typing import Any, NamedTuple
 
-from seqx.kernels.cpu.complex_vectors import conjugate, load_pair, minus, plus, store_pair, times, turned_back
+from seqx.kernels.cpu.complex_vectors import (
+    conjugate,
+    load_pair,
+    minus,
+    plus,
+    store_pair,
+    times,
+    times_plus,
+    turned_back,
+)
 from seqx.kernels.cpu.runs import fill
 from seqx.kernels.cpu.target import LANES, inline, routine
 from seqx.kernels.cpu.tiles import FLOAT_BYTES, LINE, Plan, pieces
 from seqx.kernels.cpu.vector import FLOATS, fma, lane_numbers, load, primitive, shuffle, splat, where
 
 TILE_POINTS = 16384
+_LARGEST_RADIX = 13
 _ROUNDER = 1.5 * 2**23  # adding this rounds a float to a whole number
 
 
 class Work(NamedTuple):
     count: int  # of complex points
-    padded: int  # the power of 2 that the passes run on
+    padded: int  # the count that the passes run on
     gap: int
     first: Any  # two arrays of the tile's own
     second: Any
@@ -33,16 +43,31 @@ class Work(NamedTuple):
 
 
 @inline
+def _least_factor(count):
+    """Or 1, if that is beyond the largest radix."""
+    for factor in range(2, _LARGEST_RADIX + 1):
+        if count % factor == 0:
+            return factor
+    return 1
+
+
+@inline
 def _padded(count):
-    least, padded = count if count & (count - 1) == 0 else 2 * count - 1, 1
-    while padded < least:
+    """Passes of radix 2 must come first, or the others would have runs too short for a vector."""
+    left = count
+    while _least_factor(left) > 1:
+        left //= _least_factor(left)
+    if left == 1 and (count % 4 == 0 or count < LINE):
+        return count
+    padded = 1
+    while padded < 2 * count - 1:
         padded *= 2
     return padded
 
 
 @inline
 def _gap(padded):
-    return max(padded, LINE) + 3 * LINE
+    return (pieces(padded, LINE) + 3) * LINE
 
 
 @inline
@@ -88,7 +113,7 @@ def _fill_roots(table, gap, count, order):
 @routine
 def fill_tables(work, is_halved):
     count, padded, gap = work.count, work.padded, work.gap
-    _fill_roots(work.roots, gap, padded - padded // 4, padded)
+    _fill_roots(work.roots, gap, padded, padded)
     if is_halved:
         _fill_roots(work.half_roots, gap, count + 1, 2 * count)
     if padded == count:
@@ -160,25 +185,32 @@ def _wide_pass(work, x, y, run):
 
 
 @inline
-def _last_pass(work, x, y):
-    """Of radix 2, where every root is 1."""
-    half, gap = work.padded // 2, work.gap
-    for at in range(0, half, LANES):
-        a, b = load_pair(x + at, gap), load_pair(x + at + half, gap)
-        store_pair(y + at, gap, plus(a, b))
-        store_pair(y + at + half, gap, minus(a, b))
+def _plain_pass(work, x, y, run, radix):
+    """Of any radix and run. Each store may reach past its run, into places that are written later."""
+    part, gap, start = work.padded // radix, work.gap, 0
+    while start < part:
+        for output in range(radix):
+            turn = _root_at(work, start * output)
+            for at in range(0, run, LANES):
+                total, place = load_pair(x + start + at, gap), 0
+                for term in range(1, radix):
+                    place += output * part
+                    place -= work.padded if place >= work.padded else 0
+                    total = times_plus(_root_at(work, place), load_pair(x + start + at + term * part, gap), total)
+                store_pair(y + radix * start + output * run + at, gap, times(total, turn))
+        start += run
 
 
 @routine
 def _passes(work, x, y):
     """Transforms x, going back and forth between the two arrays. Gives the one that holds the result."""
-    run = 1
-    while run < work.padded:
-        if run >= LANES and 4 * run <= work.padded:
+    run, left = 1, work.padded
+    while left > 1:
+        radix = 4 if run >= LANES and left % 4 == 0 else _least_factor(left)
+        if radix == 4:
             _wide_pass(work, x, y, run)
-            run *= 2
-        elif run >= LANES:
-            _last_pass(work, x, y)
+        elif radix > 2 or run >= LANES:
+            _plain_pass(work, x, y, run, radix)
         elif run == 1:
             _in_ones(work, x, y)
         elif run == 2:
@@ -187,7 +219,7 @@ def _passes(work, x, y):
             _in_fours(work, x, y)
         else:
             _in_eights(work, x, y)
-        x, y, run = y, x, 2 * run
+        x, y, run, left = y, x, run * radix, left // radix
     return x
 
 

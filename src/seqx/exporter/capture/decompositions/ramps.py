@@ -12,6 +12,8 @@ from seqx.exporter.capture.decompositions.registry import decomposes
 
 def is_sized_ramp(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Such a call must come here directly, since PyTorch's own function would fix the length."""
+    if name in ("fft_fftfreq", "fft_rfftfreq"):
+        return isinstance(kwargs.get("n", *args[:1]), torch.SymInt) and "out" not in kwargs
     if name not in ("linspace", "logspace", "hann_window", "hamming_window") or "out" in kwargs:
         return False
     length = (
@@ -53,5 +55,15 @@ def _raised_cosine(
     return torch.where(length == 1, 1, window).to(options.get("dtype") or torch.float32)
 
 
+def _frequencies(is_onesided: bool, n: Any, d: Any = 1.0, dtype: Any = None, **options: Any) -> Any:
+    if isinstance(n, int):
+        return NotImplemented
+    bins = torch.arange(n // 2 + 1 if is_onesided else n)
+    bins = bins if is_onesided else torch.where(2 * bins >= n, bins - n, bins)
+    return (bins / (torch.scalar_tensor(n, dtype=torch.float32) * d)).to(dtype or torch.float32)
+
+
+decomposes("fft_fftfreq")(partial(_frequencies, False))
+decomposes("fft_rfftfreq")(partial(_frequencies, True))
 decomposes("hann_window")(partial(_raised_cosine, 0.5))
 decomposes("hamming_window")(partial(_raised_cosine, 0.54))

@@ -1,5 +1,6 @@
 """Operations that move, repeat or pick elements."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,20 @@ def _roll(x: Tensor, shifts: list[int], dims: Any = ()) -> Tensor:
         shift = shift % x.shape[dim] if isinstance(x.shape[dim], int) else shift
         x = torch.cat(torch.tensor_split(x, [-shift], dim)[::-1], dim)
     return x
+
+
+def _shifted(sign: int, x: Tensor, dim: Any = None) -> Tensor:
+    for axis in range(x.dim()) if dim is None else dim:
+        size = x.shape[axis]
+        if isinstance(size, int):
+            x = x.roll(sign * (size // 2), axis)
+        else:  # by a look-up, since one of two pieces would be empty at length 1
+            x = x.index_select(axis, (torch.arange(size) - sign * (size // 2)) % size)
+    return x
+
+
+decomposes("fft_fftshift")(partial(_shifted, 1))
+decomposes("fft_ifftshift")(partial(_shifted, -1))
 
 
 @decomposes("diff")
