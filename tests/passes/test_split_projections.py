@@ -45,6 +45,12 @@ def test_slices_of_each_head_get_their_own_products():
     assert_same_values(before, after)
 
 
+def test_parts_of_heads_that_are_joined_again_are_left_alone():
+    heads = build.reshape(whole := projection(400), (*whole.shape[:2], 4, 100))
+    turned, kept = ops.Sin.of(build.narrow(heads, 3, 0, 40)), build.narrow(heads, 3, 40, 100)
+    assert_left_alone(split_projections, build.concat([turned, kept], 3))
+
+
 def random_graph(dice):
     product = build.matmul(dice.pointwise(sequence(3)), dice.weight(3, 400))
     whole = ops.Add.of(product, dice.weight(*dice.choice([(400,), (400,), (400,), ()]))) if dice.chance() else product

@@ -27,7 +27,7 @@ _AXES = {
 def layers_of(model: ir.Model, manifest: Manifest) -> list[Layer]:
     names = {spec.name for spec in manifest.inputs if is_measure(spec)}
     signals = [value for value in model.graph.inputs if value.name in names]
-    raw, reached = _readers(signals, _NORMS), _readers(signals, ())
+    raw, reached = _readers(signals, past_norms=False), _readers(signals, past_norms=True)
     return [_with_form(layer, raw, reached) for layer in find_layers(model)]
 
 
@@ -54,8 +54,8 @@ def _axes(node: ir.Node, place: int, rank: int) -> Axes | None:
     return _AXES.get(node.op_type)
 
 
-def _readers(values: Iterable[ir.Value], barriers: tuple[str, ...]) -> set[ir.Node]:
-    """The nodes that these values reach, in and out of loops too, without passing one of the barriers."""
+def _readers(values: Iterable[ir.Value], past_norms: bool) -> set[ir.Node]:
+    """The nodes that these values reach, in and out of loops too."""
     found: set[ir.Node] = set()
     waiting = list(values)
     holders: dict[ir.Graph, ir.Node] = {}
@@ -65,10 +65,14 @@ def _readers(values: Iterable[ir.Value], barriers: tuple[str, ...]) -> set[ir.No
         value = waiting.pop()
         holder = holders.get(value.graph) if value.graph and value.is_graph_output() else None
         for node in (*value.consumers(), *filter(None, [holder])):
-            if node not in found and node.op_type not in (*barriers, "Shape"):
+            if node not in found and node.op_type != "Shape" and (past_norms or not _is_norm(node)):
                 found.add(node)
                 waiting += [*node.outputs, *(given for body in _bodies(node) for given in body.inputs)]
     return found
+
+
+def _is_norm(node: ir.Node) -> bool:
+    return node.op_type in _NORMS or (node.op_type == "Gate" and node.attributes.get_int("group", 0) > 0)
 
 
 def _bodies(node: ir.Node) -> list[ir.Graph]:

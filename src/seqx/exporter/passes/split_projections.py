@@ -27,20 +27,19 @@ def last_axis_slices(nodes: Iterable[Node]) -> dict[Node, dict[Node, ops.Narrow]
 
 def split_projections(graph: Graph) -> Graph:
     uses, slices = count_uses(graph.roots), last_axis_slices(node for node in graph.nodes() if not node.is_constant)
+    joined = {part for node in graph.nodes() if node.is_(ops.Concat) for part in node.args}
     found = {}
     for sliced, parts in slices.items():
         whole = sliced.args[0] if sliced.is_(ops.Reshape) else sliced
         product, bias = whole.args if whole.is_(ops.Add) else (whole, build.full(0, whole.shape[-1:], whole.dtype))
         fixed = product.is_(ops.Matmul) and product.args[1].is_constant and bias.is_constant
         alone = uses[sliced] == len(parts) and all(node is sliced or uses[node] == 1 for node in (whole, product))
-        if not fixed or not alone or sliced.rank < whole.rank or sliced.shape[: whole.rank - 1] != whole.shape[:-1]:
+        by_columns = sliced.rank >= whole.rank and sliced.shape[: whole.rank - 1] == whole.shape[:-1]
+        rejoined = sliced is not whole and not joined.isdisjoint(parts)  # as where only a part of a head is rotated
+        if not (fixed and alone and by_columns and product.shape[-1] == bias.shape[-1]) or rejoined:
             continue
         heads, widths = sliced.shape[whole.rank - 1 : -1], [part.shape[-1] for part in parts]
-        if (
-            max(widths) * prod(heads) >= _WIDE
-            and sum(widths) <= sliced.shape[-1]
-            and product.shape[-1] == bias.shape[-1]
-        ):
+        if max(widths) * prod(heads) >= _WIDE and sum(widths) <= sliced.shape[-1]:
             for part, cut in parts.items():
                 with coming_from(product.origin):
                     weight, shift = (_columns(x, (*heads, sliced.shape[-1]), cut) for x in (product.args[1], bias))
