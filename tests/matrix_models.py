@@ -1,5 +1,6 @@
 """Steps of matrix states as people spell them. Each takes the state and one step's parts, and gives the next and y."""
 
+import random
 from types import SimpleNamespace
 
 import torch
@@ -143,3 +144,37 @@ NEAR_MISSES = {
     "two queries": two_queries,
     "a row of the state": returned,
 }
+
+
+def generated(seed):
+    """A step of a random kind, spelt at random, on a state whose axes lie in any order."""
+    dice = random.Random(seed)
+    order = "b" + "".join(dice.sample("hkv", 3))
+    decay, feedback = dice.choice([None, "g", "w", "constant"]), dice.choice([None, "k", "b"])
+    reads_decayed, reads_past, rate = dice.random() < 0.5, dice.random() < 0.3, dice.choice(["beta", "w"])
+    spellings = [dice.randrange(3) for _ in range(4)]
+
+    def spread(x, axes):
+        return einsum(f"{axes}->{''.join(axis for axis in order if axis in axes)}", x)[
+            tuple(slice(None) if axis in axes else None for axis in order)
+        ]
+
+    def product(key, value, spelling):
+        if spelling == 0:
+            return einsum(f"bhkv->{order}", key[..., None] @ value[..., None, :])
+        return einsum(f"bhk,bhv->{order}", key, value) if spelling == 1 else spread(value, "bhv") * spread(key, "bhk")
+
+    def contracted(S, key, spelling):
+        if spelling == 0:
+            return (einsum(f"{order}->bhvk", S) @ key[..., None])[..., 0]
+        return einsum(f"{order},bhk->bhv", S, key) if spelling == 1 else read(einsum(f"{order}->bhkv", S), key)
+
+    def step(past, p):
+        S = past if decay is None else past * 0.75 if decay == "constant" else spread(vars(p)[decay], "bhk") * past
+        erased = vars(p)[rate] * contracted(S if reads_decayed else past, p.k, spellings[0]) / 2
+        S = product(p.k, p.v - erased if feedback == "k" else p.v, spellings[1]) + S
+        S = S - product(p.b, erased, spellings[2]) if feedback == "b" else S
+        return S, contracted(past if reads_past else S, p.q, spellings[3])
+
+    sizes = {"h": HEADS, "k": KEYS, "v": VALUES}
+    return Mixer(step, lambda batch: torch.zeros(batch, *(sizes[axis] for axis in order[1:])))

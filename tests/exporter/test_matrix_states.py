@@ -1,48 +1,75 @@
 """Loops over a matrix state become MatrixScan however they are spelt, and their near misses do not."""
 
+import numpy as np
 import onnx
-import pytest
-from exporting import export_and_compare, noise, op_types
-from matrix_models import FITS, HEADS, KEYS, NEAR_MISSES, VALUES, Mixer, gated_delta, mlstm, two_layers, zeros
+import torch
+from exporting import assert_close, export_and_compare, in_chunks, noise, op_types
+from matrix_models import (
+    FITS,
+    HEADS,
+    KEYS,
+    NEAR_MISSES,
+    VALUES,
+    Mixer,
+    gated_delta,
+    generated,
+    mlstm,
+    two_layers,
+    zeros,
+)
+
+import seqx
 
 X = noise(2, 30, 6)
 
 
-def scans_in(path):
-    nodes = (node for node in onnx.load(path).graph.node if node.op_type == "MatrixScan")
-    return [{attribute.name: attribute.i for attribute in node.attribute} for node in nodes]
+class SideBySide(torch.nn.ModuleDict):
+    def forward(self, x):
+        return torch.stack([mixer(x).flatten(2) for mixer in self.values()], 2)
 
 
-@pytest.mark.parametrize("name", FITS)
-def test_each_spelling_becomes_the_op(name, tmp_path):
-    step, flags = FITS[name]
-    manifest = export_and_compare(Mixer(step), X, tmp_path / "m.onnx")
-    (found,) = scans_in(tmp_path / "m.onnx")
-    assert tuple(found[key] for key in ("feedback", "per_key", "per_value", "reads_past")) == flags
-    assert not manifest.unfused and len(manifest.states) == 1
+def flags_of_ops(mixers, path):
+    """Exports the mixers as one file, which takes less time, and compares each. Gives the flags of each one's ops."""
+    model = SideBySide(mixers)
+    manifest = seqx.export(model, (X[:, :9],), path).manifest
+    session, found = seqx.Session(path), {name: [] for name in mixers}
+    for got in (session.run(X.numpy()), in_chunks(session, X, [1, 1, 2, 17])):
+        for part, want in zip(np.moveaxis(got, 2, 0), model(X).unbind(2), strict=True):
+            assert_close(part, want)
+    for node in onnx.load(path).graph.node:
+        if node.op_type == "MatrixScan":
+            flags = {attribute.name: attribute.i for attribute in node.attribute}
+            name = node.output[1].split(".")[1]
+            found[name].append(tuple(flags[key] for key in ("feedback", "per_key", "per_value", "reads_past")))
+    return found, manifest
 
 
-@pytest.mark.parametrize("name", NEAR_MISSES)
-def test_a_near_miss_is_left_as_it_is(name, tmp_path):
-    export_and_compare(Mixer(NEAR_MISSES[name]), X, tmp_path / "m.onnx")
-    assert not scans_in(tmp_path / "m.onnx")
+def test_each_spelling_becomes_the_op(tmp_path):
+    found, manifest = flags_of_ops({name: Mixer(step) for name, (step, _) in FITS.items()}, tmp_path / "m.onnx")
+    assert found == {name: [flags] for name, (_, flags) in FITS.items()}
+    assert not manifest.unfused and len(manifest.states) == len(FITS)
 
 
-def test_the_stabiliser_of_an_mlstm_runs_before_the_op(tmp_path):
-    model = Mixer(mlstm, zeros((KEYS, VALUES), (KEYS,), (1,)))
-    manifest = export_and_compare(model, X, tmp_path / "m.onnx")
-    assert {"model: MatrixScan", "model: LinearRecurrence"} <= set(manifest.fused)
+def test_generated_spellings_become_the_op(tmp_path):
+    found, manifest = flags_of_ops({str(seed): generated(seed) for seed in range(6)}, tmp_path / "m.onnx")
+    assert all(len(ops) == 1 for ops in found.values()) and not manifest.unfused
 
 
-def test_two_layers_in_one_loop_give_two_ops(tmp_path):
-    manifest = export_and_compare(Mixer(two_layers, zeros(*[(KEYS, VALUES)] * 2)), X, tmp_path / "m.onnx")
-    assert len(scans_in(tmp_path / "m.onnx")) == 2 and not manifest.unfused
+def test_near_misses_are_left_as_they_are(tmp_path):
+    found, _ = flags_of_ops({name: Mixer(step) for name, step in NEAR_MISSES.items()}, tmp_path / "m.onnx")
+    assert not any(found.values())
 
 
-def test_a_state_that_starts_from_a_parameter(tmp_path):
+def test_other_carries_run_before_or_after_the_op(tmp_path):
     first = noise(HEADS, KEYS, VALUES)
-    export_and_compare(Mixer(gated_delta, lambda batch: first.expand(batch, -1, -1, -1)), X, tmp_path / "m.onnx")
-    assert scans_in(tmp_path / "m.onnx")
+    mixers = {
+        "mlstm": Mixer(mlstm, zeros((KEYS, VALUES), (KEYS,), (1,))),
+        "layers": Mixer(two_layers, zeros(*[(KEYS, VALUES)] * 2)),
+        "started": Mixer(gated_delta, lambda batch: first.expand(batch, -1, -1, -1)),
+    }
+    found, manifest = flags_of_ops(mixers, tmp_path / "m.onnx")
+    assert [len(ops) for ops in found.values()] == [1, 2, 1]
+    assert "mlstm: LinearRecurrence" in manifest.fused and all(line.startswith("mlstm") for line in manifest.unfused)
 
 
 def test_a_step_file_has_no_loop(tmp_path):

@@ -1,11 +1,21 @@
 import pytest
 import torch
-from small_graphs import assert_keeps_values, assert_left_alone, convolved, fused, graph_of, sequence, weight, zeros
+from small_graphs import (
+    assert_keeps_values,
+    assert_left_alone,
+    assert_same_values,
+    convolved,
+    fused,
+    graph_of,
+    sequence,
+    weight,
+    zeros,
+)
 
 from seqx.exporter.ir import build
-from seqx.exporter.ir.dims import BATCH
-from seqx.exporter.passes.fuse_conv import fuse_conv
-from seqx.ops.signatures import CAUSAL_CONV
+from seqx.exporter.ir.dims import BATCH, TIME
+from seqx.exporter.passes.fuse_conv import fuse_conv, split_convs
+from seqx.ops.signatures import CAUSAL_CONV, SPLIT_CONV
 
 
 def test_a_depthwise_convolution_after_zeros_is_fused():
@@ -35,3 +45,21 @@ def random_graph(dice):
 
 def test_values_are_kept():
     assert_keeps_values(fuse_conv, random_graph, 8)
+
+
+def cut(*spans):
+    graph = fuse_conv(graph_of(convolved(build.pad(sequence(9), 1, 3, 0), weight(9, 1, 4), groups=9)))
+    return [build.narrow(graph.outputs[0], 2, *span) for span in spans]
+
+
+def test_a_convolution_that_is_cut_in_three_writes_its_parts():
+    second, first, third = cut((6, 7), (0, 6), (7, 9))
+    graph = graph_of(second, build.reshape(first, (BATCH, TIME, 2, 3)), third)
+    signature, given = fused(split_convs(graph))
+    assert signature is SPLIT_CONV and (given["heads1"], given["width1"], given["width3"]) == (2, 3, 2)
+    assert_same_values(graph, split_convs(graph))
+
+
+@pytest.mark.parametrize("spans", [[(0, 6), (5, 7), (7, 9)], [(1, 6), (6, 7), (7, 9)], [(0, 6, 2), (6, 7), (7, 9)]])
+def test_cuts_that_overlap_or_leave_channels_out_are_left_alone(spans):
+    assert_left_alone(split_convs, *cut(*spans))

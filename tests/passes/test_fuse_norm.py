@@ -1,4 +1,4 @@
-from small_graphs import USUAL, assert_keeps_values, assert_left_alone, graph_of, sequence, weight
+from small_graphs import USUAL, assert_keeps_values, assert_left_alone, assert_same_values, graph_of, sequence, weight
 
 from seqx.exporter.ir import ops
 from seqx.exporter.passes.fuse_norm import fuse_norm
@@ -35,3 +35,11 @@ def random_graph(dice):
 
 def test_values_are_kept():
     assert_keeps_values(fuse_norm, random_graph, 12, sizes=[USUAL])
+
+
+def test_a_scaled_unit_vector_is_a_norm():
+    x = sequence(2, 3)
+    length = ops.Sqrt.of(ops.Add.of(ops.Sum.over(ops.Mul.of(x, x), [3]), 0.5))
+    graph = graph_of(ops.Mul.of(ops.Mul.of(x, ops.Reciprocal.of(length)), 0.25))
+    assert fuse_norm(graph).outputs[0].is_(ops.Fused)
+    assert_same_values(graph, fuse_norm(graph))

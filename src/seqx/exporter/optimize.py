@@ -8,7 +8,7 @@ from seqx.exporter.passes.experts.route_products import route_products
 from seqx.exporter.passes.experts.undo_selections import undo_selections
 from seqx.exporter.passes.fold_positions import fold_positions
 from seqx.exporter.passes.fuse_attention import fuse_attention, fuse_weights
-from seqx.exporter.passes.fuse_conv import fuse_conv
+from seqx.exporter.passes.fuse_conv import fuse_conv, split_convs
 from seqx.exporter.passes.fuse_gates import fuse_gates
 from seqx.exporter.passes.fuse_log_scan import fuse_log_scan
 from seqx.exporter.passes.fuse_matrix_scan import fuse_matrix_scans
@@ -43,4 +43,4 @@ def optimize(graph: Graph, kernels: bool) -> Graph:
     if unfused := wide_recurrences(opened):
         opened = open_loops(unfused)
     graph = run_all(opened, fuse_linear_recurrences, settle_layout)
-    return run_all(graph, absorb_epilogues, fuse_norm, split_projections, fuse_gates) if kernels else graph
+    return run_all(graph, absorb_epilogues, split_convs, fuse_norm, split_projections, fuse_gates) if kernels else graph

@@ -42,6 +42,7 @@ KERNELS = (
     Kernel(signatures.QUANTIZED_CONV, "quantized_conv", 2, extensions=_PAIR_PRODUCTS),
     Kernel(PROGRAM, "program"),
     Kernel(signatures.CAUSAL_CONV, "causal_conv"),
+    Kernel(signatures.SPLIT_CONV, "split_conv"),
     Kernel(signatures.RMS_NORM, "rms_norm"),
     Kernel(signatures.GATE, "gate"),
     Kernel(signatures.GEOMETRIC_ATTENTION, "geometric_attention", phases=2),

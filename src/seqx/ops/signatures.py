@@ -260,6 +260,23 @@ CAUSAL_CONV = Signature(
     reach="taps",
 )
 
+_PART_SIZES = tuple(f"{size}{part}" for part in "123" for size in ("heads", "width"))
+
+SPLIT_CONV = Signature(
+    "SplitConv",
+    "layers:split_conv",
+    inputs=CAUSAL_CONV.inputs,
+    outputs=(*(Tensor(f"y{n}", f"batch, time, heads{n}, width{n}") for n in "123"), CAUSAL_CONV.outputs[1]),
+    integers=("silu", *_PART_SIZES),
+    requires=(
+        "taps > 0",
+        *(f"{size} > 0 && {size} < 1073741824" for size in _PART_SIZES),
+        "heads1 * width1 + heads2 * width2 + heads3 * width3 == channels",
+    ),
+    state="conv",
+    reach="taps",
+)
+
 RMS_NORM = Signature(
     "RMSNorm",
     "layers:rms_norm",
@@ -492,6 +509,7 @@ SIGNATURES = {
         DENSE_CONV,
         QUANTIZED_CONV,
         CAUSAL_CONV,
+        SPLIT_CONV,
         RMS_NORM,
         GATE,
         GEOMETRIC_ATTENTION,

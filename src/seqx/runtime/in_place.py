@@ -17,7 +17,14 @@ from seqx.runtime.slots import Arrays, BoundSlots
 from seqx.runtime.state import ring_piece, with_capacity
 
 # The kernels that may write over their states, and how many of their last inputs and outputs those are.
-OVERWRITERS = {"SelectiveScan": 1, "MultiHeadScan": 1, "MatrixScan": 1, "CausalConv": 1, "QuantizedMamba": 2}
+OVERWRITERS = {
+    "SelectiveScan": 1,
+    "MultiHeadScan": 1,
+    "MatrixScan": 1,
+    "CausalConv": 1,
+    "SplitConv": 1,
+    "QuantizedMamba": 2,
+}
 LEAST_BYTES = 1 << 18  # two copies of less stay in a core's cache
 LONGEST_RUN = 128
 _WORKING = 3, 4  # the copies that a run alternates between. They share the owned states.

@@ -48,8 +48,8 @@ def _attention(
 ) -> Sequence[Tensor]:
     if unit:
         q, k = (unit[0](x, unit[1]) for x in (q, k))
-    q, k = (x if x.shape[2] in (1, v.shape[2]) else x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     q = _scaled(q, scale)
+    q, k = (x if x.shape[2] in (1, v.shape[2]) else x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     if log_decay is not None:
         log_decay = log_decay.expand(*v.shape[:2], -1, -1)
     if rate is None:
