@@ -95,7 +95,7 @@ def _logits(session: Session, ids: list[int]) -> Iterator[np.ndarray]:
         return scorer.logits(result)[along(spec.shape, slice(None), slice(1))].reshape(-1, int(spec.shape[-1]))
 
     starts = range(0, len(ids), _STEPS_AT_ONCE)
-    if session.streamable:
+    if session.streamable and not session.manifest.hop:
         stream, size = session.stream(), _STEPS_AT_ONCE if TIME in spec.shape else 1
         for piece in (ids[at : at + _STEPS_AT_ONCE] for at in starts):
             parts = (piece[at : at + size] for at in range(0, len(piece), size))
@@ -118,7 +118,7 @@ def _accepted_length(session: Session, length: int) -> int:
 
 def _require_causal(session: Session, ids: list[int]) -> None:
     """A masked language model sees the token that it is asked for, and would seem far better than it is."""
-    if not session.streamable:
+    if not session.streamable or session.manifest.hop:
         ids = (ids * 8)[: min(8, session.manifest.max_length or 8)]
         ours, other = (next(_logits(session, row))[:-1] for row in (ids, [*ids[:-1], int(not ids[-1])]))
         if not compare(ours, other, (TIME, 0), logits=False).within(_LEAK):

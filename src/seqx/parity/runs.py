@@ -6,10 +6,10 @@ import numpy as np
 
 from seqx.parity.report import CHUNKS, ONE_PASS
 from seqx.runtime.inputs import along, read_chunk, select
-from seqx.runtime.manifest import concrete
+from seqx.runtime.manifest import TIME, concrete
 from seqx.runtime.session import Session
 from seqx.runtime.state import initial_values
-from seqx.runtime.stream import raise_run_error
+from seqx.runtime.stream import Result, raise_run_error
 
 # Single steps follow both other steps and long chunks, and the first chunks are shorter than a convolution.
 _CHUNK_SIZES = (1, 2, 1, 1, 3, 7, 1, 33, 2, 64, 1, 129)
@@ -23,6 +23,8 @@ def modes(session: Session) -> list[str]:
 
 def run_in(mode: str, session: Session, inputs: Sequence[np.ndarray], batch: int, length: int) -> list[np.ndarray]:
     manifest = session.manifest
+    if manifest.hop:
+        return _in_hops(mode, session, inputs, batch, length)
     if mode == ONE_PASS:
         # Not session.run, which cuts long inputs into pieces: other programs give the graph the whole sequence.
         try:
@@ -32,11 +34,23 @@ def run_in(mode: str, session: Session, inputs: Sequence[np.ndarray], batch: int
     stream = session.stream(batch)
     outputs = [np.empty(concrete(spec.shape, batch, length), spec.dtype) for spec in manifest.outputs]
     for steps in uneven_chunks(length):
-        result = stream.feed(*select(manifest, inputs, steps))
-        pieces = result if isinstance(result, tuple) else (result,)
+        pieces = _listed(stream.feed(*select(manifest, inputs, steps)))
         for spec, output, piece in zip(manifest.outputs, outputs, pieces, strict=True):
             output[along(spec.shape, steps)] = piece
     return outputs
+
+
+def _in_hops(mode: str, session: Session, inputs: Sequence[np.ndarray], batch: int, length: int) -> list[np.ndarray]:
+    if mode == ONE_PASS:
+        return _listed(session.run(*inputs))
+    manifest, stream = session.manifest, session.stream(batch)
+    results = [stream.feed(*select(manifest, inputs, steps)) for steps in uneven_chunks(length, manifest.hop or 1)]
+    parts = zip(manifest.outputs, *map(_listed, [*results, stream.flush()]), strict=True)
+    return [np.concatenate(pieces, spec.shape.index(TIME)) for spec, *pieces in parts]
+
+
+def _listed(result: Result) -> list[np.ndarray]:
+    return list(result) if isinstance(result, tuple) else [result]
 
 
 def run_simply(session: Session, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -45,9 +59,9 @@ def run_simply(session: Session, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(run_in(modes(session)[0], session, inputs, chunk.batch, chunk.length))
 
 
-def uneven_chunks(length: int) -> Iterator[slice]:
-    start = 0
-    for size in (*_CHUNK_SIZES, length):
+def uneven_chunks(length: int, hop: int = 1) -> Iterator[slice]:
+    start, in_hops = 0, [hop * size for size in _CHUNK_SIZES if hop > 1]
+    for size in (*_CHUNK_SIZES, *in_hops, length):
         if start < length:
             yield slice(start, start + size)
         start += size

@@ -49,7 +49,9 @@ def errors_along(
         steps = np.array(ours.steps)
         for index, spec in enumerate(manifest.outputs):
             pair = ours.values[index], theirs.values[index]
-            if spec.shape.count(TIME) != 1:
+            if manifest.hop and not pair[0].size:
+                continue
+            if spec.shape.count(TIME) != 1 or manifest.hop:
                 found[steps[-1] * parts // length][index].append(compare(*pair, spec.shape, spec.logits))
                 continue
             stride = 1 + pair[0].size // len(steps) // len(ours.rows) * batch * length // _COMPARED_VALUES

@@ -1,15 +1,16 @@
 """Runs any kind of exported file over long inputs, a piece at a time."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from seqx.runtime.engine import OnnxEngine
+from seqx.runtime.hops import counted, inner_hops, whole_calls, whole_state
 from seqx.runtime.inputs import read_chunk, select
 from seqx.runtime.manifest import CAPACITY, TIME, Manifest, State
 from seqx.runtime.session import Session
-from seqx.runtime.state import initial_values
 from seqx.runtime.stream import raise_run_error
 
 Inputs = Sequence[np.ndarray]
@@ -38,7 +39,8 @@ def pieces(
     """The named values, by default the outputs. `weights` replace those that the graph also lists as inputs."""
     manifest, engine = session.manifest, session.engine
     assert isinstance(engine, OnnxEngine)
-    names = [spec.name for spec in manifest.outputs] if names is None else names
+    outputs = {spec.name: spec for spec in manifest.outputs}
+    names = list(outputs) if names is None else names
     fetched = [*names, *(state.present for state in manifest.states)]
     batch, length = batch_and_length(manifest, inputs)
     group = manifest.fitted_batch(min(batch, _ROWS))
@@ -47,17 +49,27 @@ def pieces(
     size = 1 if manifest.step_batch else size if session.streamable else length
     for first in range(0, batch, group):
         rows = np.arange(first, first + manifest.fitted_batch(min(group, batch - first))) % batch
-        state = initial_values(manifest, len(rows))
-        for start in range(0, length, size):
-            end = min(start + size, length)
-            state = [_with_room(spec, value, end) for spec, value in zip(manifest.states, state, strict=True)]
-            feeds = engine.feeds(select(manifest, inputs, slice(start, start + size), rows), state)
+        state, inner = whole_state(manifest, len(rows), length), range(*inner_hops(manifest, length) or [sys.maxsize])
+        for hops, arrays in whole_calls(manifest, select(manifest, inputs, slice(None), rows), length, size):
+            state = [_with_room(spec, value, hops.stop) for spec, value in zip(manifest.states, state, strict=True)]
             try:
-                values = engine.inference.run(fetched, feeds | dict(weights or {}))
+                values = engine.inference.run(fetched, engine.feeds(arrays, state) | dict(weights or {}))
             except Exception as error:
                 raise_run_error(error)
-            state = values[len(names) :]
-            yield Piece(rows, range(start, end), values[: len(names)])
+            values, state = values[: len(names)], values[len(names) :]
+            if not manifest.hop:
+                yield Piece(rows, hops, values)
+            elif set(names) <= outputs.keys():
+                kept = (counted(manifest, outputs[name], x, hops, length) for name, x in zip(names, values, strict=True))
+                yield Piece(rows, _steps_of(manifest, hops, length), list(kept))
+            elif hops.start in inner:  # the others have steps from outside the sequence, which may hold anything
+                yield Piece(rows, _steps_of(manifest, hops, length), values)
+
+
+def _steps_of(manifest: Manifest, hops: range, length: int) -> range:
+    """Of the inputs, and at least one."""
+    stop = min(hops.stop * (manifest.hop or 1), length)
+    return range(min(hops.start * (manifest.hop or 1), stop - 1), stop)
 
 
 def _with_room(spec: State, value: np.ndarray, steps: int) -> np.ndarray:

@@ -53,7 +53,7 @@ def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool)
         calibration, held_out = _thirds(manifest, _with_ids(manifest, ids))
         parts.append(calibration)
     # One source of text, however long, says little about any other. So the model's own is always used too.
-    if session.streamable and (places := language_model(manifest)):
+    if session.streamable and not manifest.hop and (places := language_model(manifest)):
         own = written_by(session, places, tokenizer, (2 * rows, manifest.fitted_length(_WINDOW // 2)), _SEED)
         calibration, other = _thirds(manifest, _with_ids(manifest, own))
         parts.append(calibration)

@@ -29,7 +29,8 @@ class GenerationSession(Session):
         manifest = file.manifest
         index = logits_index(manifest)
         logits = manifest.outputs[index]
-        usable = self.streamable and not manifest.step_batch and not file.torchscript and TIME in logits.shape
+        is_plain = not (manifest.step_batch or manifest.hop or file.torchscript)
+        usable = self.streamable and is_plain and TIME in logits.shape
         if usable and CAN_REFER_TO_FILES:
             axis = logits.shape.index(TIME)
             heads = find_heads(file.path, manifest) if manifest.heads is None else manifest.heads

@@ -33,6 +33,7 @@ class _Rows(NamedTuple):
 
 class HopStream(Stream):
     _groups: list[_Rows]  # one assignment commits a feed
+    _flushed: list[tuple[np.ndarray, tuple[int, ...]]]  # the rows and what they gave, if the last call was a flush
 
     def __init__(self, session: Host, batch: int) -> None:
         manifest = session.manifest

@@ -1,7 +1,7 @@
 """The arithmetic of a file with a hop: which calls a sequence takes, and which steps of their outputs count."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -83,12 +83,19 @@ def whole_state(manifest: Manifest, batch: int, length: int) -> list[np.ndarray]
     return ending_at(manifest, initial_values(manifest, batch), length)
 
 
+def inner_hops(manifest: Manifest, length: int) -> tuple[int, ...]:
+    """Where the hops that hold nothing from outside the sequence start and stop, if there are any."""
+    start, stop = opening_hops(manifest), hops_run(manifest, length)
+    return (start, stop) if start < stop else ()
+
+
 def whole_calls(
     manifest: Manifest, inputs: Sequence[np.ndarray], length: int, most: int
 ) -> Iterator[tuple[range, list[np.ndarray]]]:
     """The hops and the inputs of each call for a whole sequence. In a file with no hop, each step is one."""
     hop, lead = manifest.hop or 1, manifest.lead
-    for hops in calls(manifest, 0, hops_run(manifest, length, ended=True), most):
+    edges = [0, *inner_hops(manifest, length), hops_run(manifest, length, ended=True)]
+    for hops in (call for ends in pairwise(edges) for call in calls(manifest, *ends, most)):
         steps = hops.start * hop - lead, hops.stop * hop - lead
         yield hops, [stretch(spec.shape, array, *steps) for spec, array in zip(manifest.inputs, inputs, strict=True)]
 

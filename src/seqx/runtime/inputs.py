@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seqx.errors import InputError
-from seqx.runtime.manifest import BATCH, TIME, Input, Manifest, Shape, concrete
+from seqx.runtime.manifest import BATCH, TIME, Input, Manifest, Shape
 
 
 class Chunk(NamedTuple):
@@ -84,9 +84,9 @@ def require_length(manifest: Manifest, total: int) -> None:
 
 
 def step_test(manifest: Manifest, batch: int) -> Callable[[Sequence[Any]], bool]:
-    """A test, quick enough for every token, that inputs are one valid step and need no conversion."""
+    """A test, quick enough for every token, that inputs are one valid step, or one hop, and need no conversion."""
     expected = [
-        (index, concrete(spec.shape, batch), np.dtype(spec.dtype), spec.bounds)
+        (index, manifest.call_shape(spec, batch), np.dtype(spec.dtype), spec.bounds)
         for index, spec in enumerate(manifest.inputs)
     ]
     count, ndarray = len(expected), np.ndarray

@@ -40,6 +40,8 @@ def listen(session: Session, recording: Recording) -> Iterator[Outputs]:
         stream = session.stream(batch)
         for block in blocks:
             yield as_outputs(stream.feed(layout.arranged(recording.rows(block, layout))))
+        if manifest.hop:
+            yield as_outputs(stream.flush())
 
     return pieces()
 

@@ -15,6 +15,8 @@ METADATA_KEY = "seqx"
 FORMAT_VERSION = 2
 BATCH, TIME, CAPACITY = "batch", "time", "capacity"
 POSITION = "position"  # the state that counts each row's steps
+LENGTH = "length"  # the state of a file with a hop that holds each row's whole length, or NO_END until that is known
+NO_END = 2**44
 DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 )
@@ -52,6 +54,9 @@ class Output:
     route: Route  # the keys that lead to this tensor inside the result of `forward`
     logits: bool = False  # scores over the last axis, so KL and top-1 agreement apply
     last_of: int | None = None  # the axis on which only the original's last step is kept, with size 1
+    rate: tuple[int, int] = (1, 1)  # so many steps of it, for so many of the inputs
+    delay: int = 0  # the steps that the graph gives before the first one that counts
+    lengths: tuple[int, ...] = ()  # in a file with a hop: its length for each remainder, less that of the whole hops
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,9 @@ class Manifest(SizeLimits):
     streamable: bool = True  # chunks equal one pass; a model with no memory streams with no states
     no_stream_reason: str = ""
     step_batch: int | None = None  # set in a step file: its graph takes exactly this batch and one step
+    hop: int | None = None  # set where the model changes its rate or looks ahead: a call takes a multiple of it
+    lead: int = 0  # the steps that go before a sequence's first, to fill its first hop
+    first_calls: tuple[int, ...] = ()  # how many hops each of the first calls must take
     context: int | None = None  # the longest reach of a convolution or shift, so that probes can cover it
     taps: tuple[Tap, ...] = ()  # in the order in which the modules return
     fused: tuple[str, ...] = ()  # one line for each fused op: "layers.0.ssm: SelectiveScan"
@@ -125,6 +133,14 @@ class Manifest(SizeLimits):
 
     def fitted_batch(self, batch: int) -> int:
         return self.step_batch or super().fitted_batch(batch)
+
+    def per_hop(self, spec: Input | Output) -> int:
+        """Its steps in each hop. With no hop, each step is one."""
+        more, fewer = spec.rate if isinstance(spec, Output) else (1, 1)
+        return (self.hop or 1) * more // fewer
+
+    def call_shape(self, spec: Input | Output, batch: int, hops: int = 1) -> tuple[int, ...]:
+        return concrete(spec.shape, batch, hops * self.per_hop(spec))
 
     def to_json(self) -> str:
         return json.dumps(to_plain(asdict(self)), separators=(",", ":"), allow_nan=False)
@@ -174,6 +190,7 @@ def _validate(manifest: Manifest) -> None:
             raise ValueError(f"{name} is {limit}")
     if manifest.calls and manifest.calls.length < 1:
         raise ValueError(f"the length of a call is {manifest.calls.length}")
+    _validate_hop(manifest)
     remainders = manifest.length_remainders
     if not remainders or not all(0 <= left < manifest.length_period for left in remainders):
         raise ValueError(f"length_remainders is {list(remainders)}")
@@ -183,6 +200,18 @@ def _validate(manifest: Manifest) -> None:
         budget = quantization.get("budget")
         if quantization.get("metric") not in ("kl", "relative") or not isinstance(budget, int | float) or budget <= 0:
             raise ValueError("quantization needs a metric (kl or relative) and a positive budget")
+
+
+def _validate_hop(manifest: Manifest) -> None:
+    hop = 1 if manifest.hop is None else manifest.hop
+    if not 0 <= manifest.lead < hop or min(manifest.first_calls, default=1) < 1:
+        raise ValueError(f"its hop is {hop}, its lead {manifest.lead} and first_calls {list(manifest.first_calls)}")
+    if manifest.hop and LENGTH not in (state.name for state in manifest.states):
+        raise ValueError(f"it has a hop, and no state {LENGTH}")
+    for spec in manifest.outputs:
+        fits = spec.shape.count(TIME) == 1 and len(spec.lengths) == hop if manifest.hop else spec.rate == (1, 1)
+        if not fits or min(spec.rate) < 1 or hop % spec.rate[1] or spec.delay < 0:
+            raise ValueError(f"the rate, delay and lengths of {spec.name} do not fit the hop")
 
 
 def _validate_state(state: State) -> None:

@@ -53,6 +53,8 @@ class Scorer:
 
     def after(self, stream: Stream, ids: Sequence[int]) -> np.ndarray:
         """Feed the next ids of one sequence."""
+        if self.manifest.hop:
+            raise InputError("This model looks ahead or changes its rate, so it cannot score the next token at once.")
         return self.logits(stream.prefill(self.as_input(ids))).ravel()[: self._usable]
 
     def after_each(self, stream: Stream, tokens: Sequence[int]) -> np.ndarray:

@@ -14,7 +14,7 @@ from seqx.runtime.engine import Engine, reason
 from seqx.runtime.files import PathLike
 from seqx.runtime.forking import watch_forks
 from seqx.runtime.inputs import Chunk, along, read_chunk, require_batch, require_ids, require_length, select, step_test
-from seqx.runtime.manifest import BATCH, CAPACITY, Manifest, Output, concrete
+from seqx.runtime.manifest import BATCH, CAPACITY, TIME, Manifest, Output, concrete
 from seqx.runtime.recycling import Recycler
 from seqx.runtime.slots import Slots
 from seqx.runtime.state import StreamState, initial_values, require_fit, ring_piece, row_index, with_capacity
@@ -73,7 +73,7 @@ class Stream:
         self._has_cache = any(state.in_place for state in self._manifest.states)
         self._ring_piece = ring_piece(self._manifest)
         self._is_step = step_test(self._manifest, self.batch)
-        self._lock = threading.RLock()
+        self._renew_lock()
         self.reset()
         watch_forks(self)
 
@@ -88,8 +88,11 @@ class Stream:
 
     def after_fork(self, alone: bool) -> None:
         """The buffers are bound to the parent's engine, and another thread may have been in the middle of a feed."""
-        self._lock = threading.RLock()
+        self._renew_lock()
         self._now[0].soiled = True
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
 
     @property
     def steps(self) -> np.ndarray:
@@ -126,6 +129,16 @@ class Stream:
             result = outputs[0] if len(outputs) == 1 else tuple(outputs)
             self._now = now
             return result
+
+    def flush(self) -> Result:
+        """End the sequence, return the outputs that waited for that, and start a new one.
+
+        Only a file with a hop holds any back. An output with no time axis is None.
+        """
+        specs = self._manifest.outputs
+        rest = [np.empty(concrete(s.shape, self.batch, 0), s.dtype) if TIME in s.shape else None for s in specs]
+        self.reset()
+        return rest[0] if len(rest) == 1 else tuple(rest)
 
     def state(self) -> StreamState:
         """A copy of the state."""

@@ -24,8 +24,8 @@ class Guard:
 
 def guards_of(manifest: Manifest) -> list[Guard]:
     """A stream's chunk may have a length that no whole sequence may, since more can follow. A step's batch is fixed."""
-    guards = []
-    if (longest := manifest.max_length) and manifest.has_axis(TIME.name):
+    guards, by_steps = [], manifest.has_axis(TIME.name) and not manifest.hop  # with a hop, the graph's clock checks
+    if (longest := manifest.max_length) and by_steps:
         earlier = next((state.past for state in manifest.states if state.name == POSITION), None)
         guards.append(Guard(f"max_length: this model takes at most {longest} steps", TIME, ">", longest, (), earlier))
     if (shortest := manifest.min_length) > 1 and not manifest.streamable:

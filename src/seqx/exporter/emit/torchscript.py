@@ -55,6 +55,10 @@ class _Script:
         for axis in filter(manifest.has_axis, (BATCH, TIME)):
             place, shape = next((at, spec.shape) for at, spec in enumerate(manifest.inputs) if axis in spec.shape)
             self._lines.append(f"{axis} = input{place}.size({shape.index(axis)})")
+        if hop := manifest.hop:
+            self._lines.append(f"if {TIME} % {hop} != 0:")
+            self._lines.append(f"    raise ValueError('hop: each call takes a multiple of {hop} steps')")
+            self._lines.append(f"{TIME} = {TIME} // {hop}")
         for state in filter(lambda state: state.is_cache, graph.states):
             self._lines.append(f"{capacity_for(state.window)} = {self._names[state.past]}.size({state.cache_axis})")
         named = {name: self._names[node] for name, node in graph.named_inputs.items()}

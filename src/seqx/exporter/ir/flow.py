@@ -19,6 +19,7 @@ class NotStreamable(Exception):
     def __init__(self, node: Node, what: str) -> None:
         culprit = f"`{node.origin.call or node.op.name}` at {node.origin}" if node.origin.line else f"the {node.op}"
         super().__init__(f"{culprit} {what}")
+        self.node = node
 
 
 @dataclass(frozen=True)

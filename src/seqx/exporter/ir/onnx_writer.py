@@ -10,7 +10,7 @@ import onnx_ir as ir
 import sympy
 import torch
 
-from seqx.exporter.ir.dims import Dim, Shape, at_most, bind, is_static, mentions, untranslatable
+from seqx.exporter.ir.dims import Dim, Shape, at_most, bind, is_static, mentions, tidy, untranslatable
 
 _ARITHMETIC = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "Mod": "Mod", "PythonMod": "Mod"}
 
@@ -97,9 +97,11 @@ class Writer:
         self._dims[symbol,] = self.op("Unsqueeze", number, self.literal([0]))
 
     def _size(self, size: Any) -> ir.Value:
-        if size.is_Symbol:
+        if size in self._holders:
             holder, axis = self._holders[size]
             return self.op("Shape", holder, start=axis, end=axis + 1)
+        if size.is_Symbol:
+            return self._hops(next(held for held in self._holders if is_static(tidy(held / size))), size)
         kind = type(size).__name__
         parts = [self.shape([int(arg) if arg.is_Integer else arg]) for arg in size.args]
         if kind in ("FloorDiv", "CleanDiv"):  # Div rounds toward zero
@@ -109,6 +111,13 @@ class Writer:
         if kind not in _ARITHMETIC:
             raise untranslatable(size)
         return reduce(lambda a, b: self.op(_ARITHMETIC[kind], a, b), parts)
+
+    def _hops(self, steps: Dim, count: sympy.Symbol) -> ir.Value:
+        """A Gather fails on a part of a hop, and the error quotes its name."""
+        given, hop = self.shape([steps]), self.shape([tidy(steps / count)])
+        zero = self.op("Gather", self.literal([0]), self.op("Mod", given, hop))
+        self.graph[-1].name = f"hop: each call takes a multiple of {steps / count} steps"
+        return self.op("Add", self.op("Div", given, hop), zero)
 
     def number(self, size: Dim) -> ir.Value:
         size = bind(size, self.sizes)

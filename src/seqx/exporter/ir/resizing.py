@@ -15,6 +15,10 @@ from seqx.exporter.ir.rewrite import Graph
 
 
 def formulas_in(graph: Graph) -> set[Dim]:
+    return {size for node in walk_deep(graph.roots) for size in formulas_of(node)}
+
+
+def formulas_of(node: Node) -> Iterator[Dim]:
     def within(value: Any) -> Iterator[Dim]:
         if isinstance(value, sympy.Basic):
             yield value
@@ -22,12 +26,20 @@ def formulas_in(graph: Graph) -> set[Dim]:
             for item in value:
                 yield from within(item)
 
-    return {size for node in walk_deep(graph.roots) for size in within((node.shape, *vars(node.op).values()))}
+    return within((node.shape, *vars(node.op).values()))
 
 
 def resized(graph: Graph, change: Callable[[Dim], Dim]) -> Graph:
     """Each node is built anew, and so simplified, in the current workspace."""
     done: dict[Node, Node] = {}
+    rebuilt = resizer(change, done)
+    inputs, _ = rebuilt(graph.inputs), rebuilt(graph.outputs)
+    return replace(graph, inputs=inputs).mapped(done)
+
+
+def resizer(change: Callable[[Dim], Dim], known: dict[Node, Node] | None = None) -> Callable[[Any], Any]:
+    """Does that to a node, an op or a shape. It stops at the nodes that are `known`, and adds to them."""
+    done = {} if known is None else known
 
     def rebuilt(value: Any) -> Any:
         if isinstance(value, Node):
@@ -44,8 +56,7 @@ def resized(graph: Graph, change: Callable[[Dim], Dim]) -> Graph:
             return replace(value, **{part.name: rebuilt(getattr(value, part.name)) for part in fields(value)})
         return value
 
-    inputs, _ = rebuilt(graph.inputs), rebuilt(graph.outputs)
-    return replace(graph, inputs=inputs).mapped(done)
+    return rebuilt
 
 
 def are_same(first: Sequence[Node], second: Sequence[Node]) -> bool:

@@ -45,12 +45,25 @@ def framed(x: Node, axis: int, window: Window, place: int, fill: Any = 0) -> Nod
     size = x.shape[axis]
     if window._replace(stride=1) == Window(size):
         return build.move_axis(build.unsqueeze(x, axis), axis + 1, place)
-    may_stream = window.stride == 1 and mentions(size, TIME)  # slices can, and a look-up cannot
+    may_stream = mentions(size, TIME)  # slices can, and a look-up cannot
+    if may_stream and is_static(*window) and window.stride > 1 and window.width > 2:
+        padded = build.pad(x, axis, window.before, window.after, fill)
+        return build.move_axis(_framed_by_blocks(padded, axis, window._replace(before=0, after=0)), axis + 1, place)
     if is_static(*window) and (window.width <= _MOST_SLICES or may_stream):
         return build.concat([build.unsqueeze(tap, place) for tap in taps(x, axis, window, fill)], place)
     starts = build.unsqueeze(ops.Mul.of(build.iota(window.count(size)), window.stride), 1)
     places = ops.Add.of(starts, ops.Mul.of(build.iota(window.width), window.dilation))
     return looked_up(build.pad(x, axis, window.before, window.after, fill), axis, places, place)
+
+
+def _framed_by_blocks(x: Node, axis: int, window: Window) -> Node:
+    """A window is a few blocks as long as the stride. The last ends where it does, so no later step is read."""
+    stride, count, (blocks, spare) = window.stride, window.count(x.shape[axis]), divmod(window.reach, window.stride)
+    spare = stride - 1 - spare
+    x = build.narrow(build.pad(x, axis, spare, 0), axis, 0, (count + blocks) * stride)
+    x = build.reshape(x, (*x.shape[:axis], count + blocks, stride, *x.shape[axis + 1 :]))
+    frames = build.concat([build.narrow(x, axis, first, first + count) for first in range(blocks + 1)], axis + 1)
+    return build.narrow(frames, axis + 1, spare, frames.shape[axis + 1], window.dilation)
 
 
 def looked_up(x: Node, axis: int, places: Node, place: int) -> Node:
@@ -76,12 +89,11 @@ def overlap_added(frames: Node, axis: int, window: Window) -> Node:
     # Pieces as long as the stride tile the result, so there is one term for each piece and not for each place.
     last = window.reach // stride
     spread = build.pad(spread, axis + 1, 0, -spread.shape[axis + 1] % stride)
-    terms = []
+    spread, terms = build.pad(spread, axis, last, last), []
     for piece in sorted({start // stride for start in range(0, window.reach + 1, window.dilation)}):
         part = build.narrow(spread, axis + 1, piece * stride, (piece + 1) * stride)
-        tiled = build.reshape(part, (*outer, count * stride, *inner))
-        terms.append(build.pad(tiled, axis, piece * stride, (last - piece) * stride))
-    return reduce(ops.Add.of, terms)
+        terms.append(build.narrow(part, axis, last - piece, count + 2 * last - piece))
+    return build.reshape(reduce(ops.Add.of, terms), (*outer, (count + last) * stride, *inner))
 
 
 def along(values: Node, axis: int, rank: int) -> Node:

@@ -46,10 +46,10 @@ class Padded(Flowing):
         x, clock, axis = self.source(call, span), call.clock, self.flow.axis
         tails = self.tails if call.overruns(self.reaches[0]) else []
         head = call.fixed(self.head) if self.head and self._shows_head(call, span) else None
-        if head and len(tails) == 1 and _filler(head) is _filler(tails[0][1]):
+        if head and len(tails) == 1 and _are_one_number(head, tails[0][1]):
             begun = clock.has_begun(self.per_hop(call), span, head.shape[axis])
             inside = ops.LogicalAnd.of(begun, clock.is_before(tails[0][0], span))
-            return ops.Where.of(self.spread(inside, x), x, _filler(head))
+            return ops.Where.of(self.spread(inside, x), x, build.unexpanded(head))
         x = self._with_head(call, span, x, head) if head else x
         known = {node: call.fixed(node) for node in self.others}
         known |= {last.node: self._last(call, span, last) for last in self.last_steps if tails}
@@ -83,5 +83,5 @@ class Padded(Flowing):
         return picked(call.steps(last.reach.source, read), cut.axis, ops.Add.of(places, left))
 
 
-def _filler(part: Node) -> Node:
-    return part if build.fill_value(part) is None else build.unexpanded(part)
+def _are_one_number(head: Node, tail: Node) -> bool:
+    return build.fill_value(head) is not None and build.unexpanded(head) is build.unexpanded(tail)

@@ -7,6 +7,7 @@ from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import TIME, Dim, quotient, with_size
 from seqx.exporter.ir.flow import Flow
 from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.resizing import resizer
 from seqx.exporter.ir.rewrite import rebuild
 from seqx.exporter.ir.windows import Window, along
 from seqx.exporter.streaming.hops.clock import Clock
@@ -83,7 +84,7 @@ class Flowing:
 
 class Given(Flowing):
     def built(self, call: Call, span: Span) -> Node:
-        return self.node.op.resized(self.flow.axis, call.clock.hop * TIME)()
+        return resizer(lambda size: size.xreplace({TIME: call.clock.hop * TIME}))(self.node)
 
 
 class Uniform(Flowing):

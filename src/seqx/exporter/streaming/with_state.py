@@ -1,0 +1,29 @@
+"""Gives a graph its state: step for step if the model allows that, and otherwise by hops."""
+
+from seqx.exporter.ir.dims import BATCH
+from seqx.exporter.ir.flow import NotStreamable
+from seqx.exporter.ir.rewrite import Graph
+from seqx.exporter.passes.pairs import has_two_times
+from seqx.exporter.stages import run
+from seqx.exporter.streaming.hops.stream_by_hops import plan_hops, stream_by_hops
+from seqx.exporter.streaming.make_stateful import make_stateful
+from seqx.runtime.manifest import Manifest
+
+
+def with_state(graph: Graph, manifest: Manifest, assumes_remainder: bool = False) -> tuple[Graph, Manifest]:
+    """The manifest gains the hop and what goes with it, but not the states. Raises `NotStreamable`."""
+    fixed_batch = None if any(BATCH in node.shape for node in graph.inputs) else manifest.min_batch
+    plain = None
+    try:
+        if not assumes_remainder:  # or its sizes would hold only for chunks that have it too
+            return run(make_stateful, graph, manifest.max_length, fixed_batch), manifest
+    except NotStreamable as reason:
+        plain = reason
+    try:
+        plan = plan_hops(graph, manifest)
+        return run(stream_by_hops, plan.graph, plan, fixed_batch), plan.manifest
+    except NotStreamable as reason:
+        # Of an obstacle to both, the first attempt knows more.
+        if plain and (plain.node.origin == reason.node.origin or any(map(has_two_times, (plain.node, reason.node)))):
+            raise plain from None
+        raise
