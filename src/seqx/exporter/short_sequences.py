@@ -28,6 +28,8 @@ def length_with_another_answer(path: Path, original: Original) -> int | None:
     manifest = original.manifest
     if (manifest.min_length == 1 and not manifest.remainder_rule) or not manifest.streamable:
         return None
+    if manifest.hop:  # such a file is told the length, and refuses it
+        return None
     session, shortest = open_session(path), manifest.min_length
     if not session.streamable:
         return None
