@@ -32,7 +32,10 @@ def assert_close(got, want, tolerance=1e-4):
 
 def in_chunks(session, x, sizes):
     stream = session.stream(batch=len(x))
-    return np.concatenate([stream.feed(chunk) for chunk in np.split(x.numpy(), np.cumsum(sizes), axis=1)], axis=1)
+    parts = [stream.feed(chunk) for chunk in np.split(x.numpy(), np.cumsum(sizes), axis=1)]
+    if not session.manifest.hop:
+        return np.concatenate(parts, axis=1)
+    return np.concatenate([*parts, stream.flush()], axis=session.manifest.outputs[0].shape.index("time"))
 
 
 def op_types(path):
@@ -40,13 +43,16 @@ def op_types(path):
 
 
 def export_and_compare(model, x, path, streams=True, tolerance=1e-4, **options):
-    """Export on the first few steps of x; then compare on all of it, in one pass and in uneven chunks."""
+    """Export on the first few steps of x; then compare on all of it, in one pass and in uneven chunks.
+
+    `streams` says whether it does so step for step. Any other may have a hop.
+    """
     result = seqx.export(model, (x[:, :9],), path, **options)
     session = seqx.Session(path)
     with torch.no_grad():
         want = model.eval()(x)
     assert_close(session.run(x.numpy()), want, tolerance)
-    assert result.manifest.streamable == streams, result.manifest.no_stream_reason
-    if streams and want.shape[1] == x.shape[1]:
+    assert (session.streamable and not session.manifest.hop) == streams, result.manifest.no_stream_reason
+    if session.manifest.hop or (streams and want.shape[1] == x.shape[1]):
         assert_close(in_chunks(session, x, [1, 1, 2, 1, 17]), want, tolerance)
     return result.manifest

@@ -1,4 +1,4 @@
-"""Random stacks of layers that change the rate, pad or look ahead, and the ways to feed them. All are [batch, 2, time]."""
+"""Random stacks of layers that change the rate, pad or look ahead, and the ways to feed them."""
 
 import random
 

@@ -60,18 +60,19 @@ def test_onnx_has_an_op_for_each_common_layer(tmp_path):
     assert {"ConvTranspose", "MaxPool", "AveragePool", "Resize"} <= set(op_types(tmp_path / "m"))
 
 
-REASONS = {
-    "a centred window": (lambda m, x: F.max_pool2d(x, 3, 1, 1), "looks ahead"),
-    "a stride": (lambda m, x: F.avg_pool2d(x, (2, 1)), "takes strides in time"),
-    "a tail that is kept": (lambda m, x: m.up(x), "after the sequence ends"),
-    "upsampling": (lambda m, x: F.interpolate(x, scale_factor=2), "changes the number of steps"),
-    "a reflection": (lambda m, x: m.conv(F.pad(x, (0, 0, 2, 0), "reflect")), "reads steps after the first"),
+DELAYED = {
+    "a centred window": (lambda m, x: F.max_pool2d(x, 3, 1, 1), (1, 0, 1)),
+    "a stride": (lambda m, x: F.avg_pool2d(x, (2, 1)), (2, 0, 0)),
+    "a tail that is kept": (lambda m, x: m.up(x), (1, 0, 0)),
+    "upsampling": (lambda m, x: F.interpolate(x, scale_factor=2), (1, 0, 0)),
+    "a reflection": (lambda m, x: m.conv(F.pad(x, (0, 0, 2, 0), "reflect")), (1, 0, 0)),
 }
 
 
-@pytest.mark.parametrize(("function", "reason"), REASONS.values(), ids=REASONS)
-def test_the_reason_for_having_no_state_is_the_true_one(function, reason, tmp_path):
-    assert reason in export_and_compare(layers(function), noise(2, 30, 4, 6), tmp_path / "m", False).no_stream_reason
+@pytest.mark.parametrize(("function", "timing"), DELAYED.values(), ids=DELAYED)
+def test_any_other_window_in_time_has_a_hop(function, timing, tmp_path):
+    manifest = export_and_compare(layers(function), noise(2, 30, 4, 6), tmp_path / "m", False)
+    assert (manifest.hop, manifest.lead, manifest.outputs[0].delay) == timing
 
 
 def test_a_window_can_be_as_long_as_the_sequence(tmp_path):

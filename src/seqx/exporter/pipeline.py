@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -35,8 +35,7 @@ from seqx.exporter.passes.reject_negative_ids import reject_negative_ids
 from seqx.exporter.passes.softmax.fuse_softmax import fuse_softmax
 from seqx.exporter.short_sequences import length_with_another_answer
 from seqx.exporter.stages import run
-from seqx.exporter.streaming.keys.fuse_cached import fuse_cached
-from seqx.exporter.streaming.make_stateful import make_stateful
+from seqx.exporter.streaming.with_state import with_state
 from seqx.idioms import stand_ins
 from seqx.onnx_file import save_onnx
 from seqx.parity import cases
@@ -138,6 +137,9 @@ def export(
                     why_vary or _why_length_must_vary(example, step, last_only, synthetic, max_length),
                 )
 
+        def checked(manifest: Manifest) -> Report:
+            return check(draft, Original(model, manifest, example.named), quick=True, progress=progress)
+
         with workspace(), ExitStack() as stack:
             announce("Capturing the model")
             with stand_ins.recording() as usage:
@@ -156,7 +158,8 @@ def export(
             manifest = _with_end_tokens(replace(manifest, chat=chat), end_tokens)
             graph = run(keep_last_step, graph) if last_only else graph
             kernels = format == "onnx" and not (step or inline)
-            stateful, manifest = _with_state(graph, manifest, _why_whole_only(example, captured, stateless), kernels)
+            whole, whole_only = manifest, _why_whole_only(example, captured, stateless)
+            stateful, manifest = _with_state(graph, whole, whole_only, kernels, captured.limits.assumed is not None)
             announce("Recording parity cases")
             original = Original(model, manifest, example.named)
             manifest = replace(manifest, cases=cases.record(original, manifest))
@@ -166,7 +169,11 @@ def export(
             manifest = _write(model, stateful, manifest, options, draft)
             if length := length_with_another_answer(draft, original):
                 manifest = _write(model, graph, _without_state(manifest, _SHORT.format(length)), options, draft)
-        report = check(draft, Original(model, manifest, example.named), quick=True, progress=progress)
+            report = checked(manifest) if manifest.hop else None
+            if report and not report.passed and not step:
+                whole = _without_state(replace(whole, cases=manifest.cases), "its stream failed the check")
+                manifest, report = _write(model, graph, whole, options, draft), None
+        report = report or checked(manifest)
         if not report.passed:
             summary = report.summary().replace(str(draft), str(path))
             raise CheckError(f"The export disagrees with the model, so {path} was not written.\n{summary}")
@@ -220,8 +227,6 @@ def _why_whole_only(example: Example, captured: Captured, stateless: bool) -> st
         return (
             "its length is fixed" if any(TIME.name in spec.shape for spec in example.inputs) else "it has no time axis"
         )
-    if captured.limits.assumed:
-        return f"its length must be {captured.limits.remainder_rule}"
     return _SHORT.format(1) if captured.one_step_differs else ""
 
 
@@ -266,31 +271,20 @@ def _manifest(
     )
 
 
-def _with_state(graph: Graph, manifest: Manifest, whole_only: str, kernels: bool) -> tuple[Graph, Manifest]:
+def _with_state(
+    graph: Graph, manifest: Manifest, whole_only: str, kernels: bool, assumes_remainder: bool
+) -> tuple[Graph, Manifest]:
     if whole_only:
         return graph, _without_state(manifest, whole_only)
     try:
-        graph = _stateful(graph, manifest, kernels)
+        graph, manifest = with_state(graph, manifest, kernels, assumes_remainder)
     except NotStreamable as reason:
         return graph, _without_state(manifest, str(reason))
     states = describe.states_of(
         graph, describe.step_capacities(graph, manifest.max_length) if manifest.step_batch else {}
     )
-    version = 2 if any(state.cache_axis != 1 or state.window for state in states) else 1
+    version = 2 if manifest.hop or any(state.cache_axis != 1 or state.window for state in states) else 1
     return graph, replace(manifest, states=states, format_version=version)
-
-
-def _stateful(graph: Graph, manifest: Manifest, kernels: bool) -> Graph:
-    """A fusion must not be what keeps a model from streaming."""
-    limits = manifest.max_length, None if _has_batch(graph) else manifest.min_batch
-    if kernels and (fused := run(fuse_cached, graph, manifest.max_length)).roots != graph.roots:
-        with suppress(NotStreamable):
-            return run(make_stateful, fused, *limits)
-    return run(make_stateful, graph, *limits)
-
-
-def _has_batch(graph: Graph) -> bool:
-    return any(BATCH in node.shape for node in graph.inputs)
 
 
 def _without_state(manifest: Manifest, reason: str) -> Manifest:

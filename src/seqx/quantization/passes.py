@@ -60,7 +60,9 @@ def pieces(
             if not manifest.hop:
                 yield Piece(rows, hops, values)
             elif set(names) <= outputs.keys():
-                kept = (counted(manifest, outputs[name], x, hops, length) for name, x in zip(names, values, strict=True))
+                kept = (
+                    counted(manifest, outputs[name], x, hops, length) for name, x in zip(names, values, strict=True)
+                )
                 yield Piece(rows, _steps_of(manifest, hops, length), list(kept))
             elif hops.start in inner:  # the others have steps from outside the sequence, which may hold anything
                 yield Piece(rows, _steps_of(manifest, hops, length), values)

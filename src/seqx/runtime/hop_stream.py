@@ -115,8 +115,13 @@ class HopStream(Stream):
         if len(state.steps) != self.batch:
             raise InputError(f"This stream has {self.batch} rows, and the state has {len(state.steps)}.")
         for name, like in self._fresh(self.batch).values.items():
-            if name not in state.values or (state.values[name].shape, state.values[name].dtype) != (like.shape, like.dtype):
-                raise InputError(f"This state is damaged: {name} is not a {like.dtype} array of shape {list(like.shape)}.")
+            if name not in state.values or (state.values[name].shape, state.values[name].dtype) != (
+                like.shape,
+                like.dtype,
+            ):
+                raise InputError(
+                    f"This state is damaged: {name} is not a {like.dtype} array of shape {list(like.shape)}."
+                )
         with self._lock:
             self._groups, self._flushed, self._is_inherited = self._grouped(state), [], False
 
@@ -166,13 +171,17 @@ class HopStream(Stream):
         waiting = group.waiting
         if (group.steps + self._manifest.lead) % self._hop or None in self._axes:
             joined = self._joined(waiting, inputs)
-            inputs, waiting = (select(self._manifest, joined, part) for part in (slice(self._hop), slice(self._hop, None)))
+            inputs, waiting = (
+                select(self._manifest, joined, part) for part in (slice(self._hop), slice(self._hop, None))
+            )
         target = 0 if slot else 1
         try:
             outputs = slots.step(inputs, slot, target)
         except BaseException as error:
             raise_run_error(error)
-        return outputs, [_Rows(group.rows, group.steps + self._hop, group.behind, waiting, (slots, target), self._per_hop)]
+        return outputs, [
+            _Rows(group.rows, group.steps + self._hop, group.behind, waiting, (slots, target), self._per_hop)
+        ]
 
     def _joined(self, waiting: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         parts = zip(self._axes, waiting, inputs, strict=True)
@@ -221,7 +230,10 @@ class HopStream(Stream):
             require_whole_length(manifest, whole)
         first, last = hops.hops_run(manifest, group.steps), hops.hops_run(manifest, total, ends)
         before = [hops.steps_given(manifest, spec, group.steps) for spec in manifest.outputs]
-        given = [hops.steps_given(manifest, spec, total, ends) - at for spec, at in zip(manifest.outputs, before, strict=True)]
+        given = [
+            hops.steps_given(manifest, spec, total, ends) - at
+            for spec, at in zip(manifest.outputs, before, strict=True)
+        ]
         outputs = [
             self.session.recycler.empty(concrete(spec.shape, batch, count), spec.dtype)
             for spec, count in zip(manifest.outputs, given, strict=True)
@@ -249,7 +261,9 @@ class HopStream(Stream):
     ) -> list[np.ndarray]:
         if count == 1:
             return slots.step(inputs, source, target)
-        outputs = [np.empty(self._manifest.call_shape(spec, batch, count), spec.dtype) for spec in self._manifest.outputs]
+        outputs = [
+            np.empty(self._manifest.call_shape(spec, batch, count), spec.dtype) for spec in self._manifest.outputs
+        ]
         slots.run(inputs, outputs, source, target)
         return outputs
 

@@ -11,6 +11,7 @@ from seqx.runtime.device import Device
 from seqx.runtime.engine import Engine, OnnxEngine
 from seqx.runtime.files import PathLike
 from seqx.runtime.forking import watch_forks
+from seqx.runtime.hop_stream import HopStream
 from seqx.runtime.inputs import Chunk, read_chunk, require_batch, require_ids, require_whole_length, select
 from seqx.runtime.manifest import BATCH, TIME
 from seqx.runtime.model_file import ModelFile, read_model_file
@@ -98,6 +99,8 @@ class Session:
         require_batch(manifest, chunk.batch)
         for length in [chunk.length] if chunk.lengths is None else np.unique(chunk.lengths).tolist():
             require_whole_length(manifest, length)
+        if manifest.hop:
+            return HopStream(self, chunk.batch).finish(chunk)
         if self.streamable and (
             chunk.lengths is not None or self.piece_length(chunk.batch, chunk.length) < chunk.length
         ):
@@ -110,7 +113,8 @@ class Session:
         if self._no_stream_reason is not None:
             raise InputError(f"{self.path} cannot stream: {self._no_stream_reason}. It takes only whole sequences.")
         try:
-            return Stream(self, self.manifest.fitted_batch(1) if batch is None else batch)
+            kind = HopStream if self.manifest.hop else Stream
+            return kind(self, self.manifest.fitted_batch(1) if batch is None else batch)
         except MemoryError as error:
             raise_run_error(error)
 

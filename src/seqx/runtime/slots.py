@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 
 from seqx.runtime.device import Buffer, Device
-from seqx.runtime.manifest import Manifest, concrete
+from seqx.runtime.manifest import Manifest
 
 Arrays = Sequence[np.ndarray]
 
@@ -78,7 +78,10 @@ class BoundSlots:
     def _allocate_step(self) -> None:
         if not self._step_outputs:
             self._step_inputs, self._step_outputs = (
-                [self._device.buffer(concrete(spec.shape, self._batch), np.dtype(spec.dtype)) for spec in specs]
+                [
+                    self._device.buffer(self._manifest.call_shape(spec, self._batch), np.dtype(spec.dtype))
+                    for spec in specs
+                ]
                 for specs in (self._manifest.inputs, self._manifest.outputs)
             )
             self._writers = list(enumerate(buffer.write for buffer in self._step_inputs))

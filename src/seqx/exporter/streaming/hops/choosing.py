@@ -145,7 +145,9 @@ class _Chooser:
             raise NotStreamable(node, MIXES_STEPS)
         source, before, after = _unmerged(node, sources[node.args[place]]), node.args[:place], node.args[place + 1 :]
         if any(part not in self.rules for part in before):
-            raise NotStreamable(node, f"puts something before the sequence that depends on its end, so it {LOOKS_AHEAD}")
+            raise NotStreamable(
+                node, f"puts something before the sequence that depends on its end, so it {LOOKS_AHEAD}"
+            )
         head, rate = build.concat(before, axis) if before else None, source.length.rate
         for part in walk([head] if head else [], stop=self.rules.__contains__):
             self.rules.setdefault(part, Fixed(part))

@@ -56,7 +56,9 @@ class Clock:
         if per_hop % self.hop == 0 and np.array_equal(table, times * np.arange(self.hop)):
             return base, ops.Mul.of(ops.Sub.of(self._length, self.elapsed(self.hop)), times)
         left = ops.Mul.of(ops.Sub.of(ops.FloorDivide.of(self._length, self.hop), self.position), per_hop)
-        return base, ops.Add.of(left, _looked_up(table, ops.Remainder.of(self._length, self.hop))) if table.any() else left
+        return base, ops.Add.of(
+            left, _looked_up(table, ops.Remainder.of(self._length, self.hop))
+        ) if table.any() else left
 
     def enforce(self, limits: SizeLimits, lead: int, first_calls: Sequence[int]) -> None:
         """Makes the file fail on a call that it has no answer for. Nothing may be asked of the clock after this."""
@@ -69,13 +71,19 @@ class Clock:
             fits = ops.LogicalOr.of(ops.Eq.of(size, 0), ops.Eq.of(size, TIME))
             rules[f"first_calls: the first calls take {', '.join(map(str, first_calls))} hops"] = fits
         if limits.min_length > 1:
-            rules[f"min_length: this model needs at least {limits.min_length} steps"] = ops.Le.of(limits.min_length, length)
+            rules[f"min_length: this model needs at least {limits.min_length} steps"] = ops.Le.of(
+                limits.min_length, length
+            )
         if limits.max_length:
             seen = ops.Minimum.of(length, ops.Add.of(self.elapsed(self.hop), self.hop * TIME - lead))
-            rules[f"max_length: this model takes at most {limits.max_length} steps"] = ops.Le.of(seen, limits.max_length)
+            rules[f"max_length: this model takes at most {limits.max_length} steps"] = ops.Le.of(
+                seen, limits.max_length
+            )
         if limits.remainder_rule:
             period = limits.length_period
-            fits = _looked_up(np.array(list(map(limits.has_remainder, range(period)))), ops.Remainder.of(length, period))
+            fits = _looked_up(
+                np.array(list(map(limits.has_remainder, range(period)))), ops.Remainder.of(length, period)
+            )
             message = f"length_period: this model needs a length that is {limits.remainder_rule}"
             rules[message] = ops.LogicalOr.of(fits, ops.Eq.of(length, NO_END))
         if rules:  # as one check, since each costs five nodes

@@ -174,5 +174,7 @@ def picked(x: Node, axis: int, places: Node) -> Node:
         if x.is_constant:
             x = build.gather(x, places, axis)
         else:
-            x = build.gather_elements(x, build.expand(along(places, axis, x.rank), with_size(x.shape, axis, shape[axis])), axis)
+            x = build.gather_elements(
+                x, build.expand(along(places, axis, x.rank), with_size(x.shape, axis, shape[axis])), axis
+            )
     return build.expand(x, shape)

@@ -26,7 +26,9 @@ def _repeated(node: Node) -> Node | None:
         if (times := quotient(size, x.shape[axis])) is None:
             return None
         copies = build.unsqueeze(x, axis + 1)
-        x = build.reshape(build.expand(copies, with_size(copies.shape, axis + 1, times)), with_size(x.shape, axis, size))
+        x = build.reshape(
+            build.expand(copies, with_size(copies.shape, axis + 1, times)), with_size(x.shape, axis, size)
+        )
     return x
 
 

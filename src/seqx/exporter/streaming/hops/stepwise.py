@@ -142,5 +142,3 @@ class _Late:
         raise AssertionError("the trial has refused it")
 
     position = cache
-
-

@@ -77,7 +77,9 @@ class _Call:
                 if isinstance(rule, Fixed):
                     self._values[node] = rule.built(self)
                 elif node in self._spans:
-                    self._values[node] = self._with_past(rule) if node in timing.kept else rule.built(self, self._spans[node])
+                    self._values[node] = (
+                        self._with_past(rule) if node in timing.kept else rule.built(self, self._spans[node])
+                    )
 
     def _spans_read(self, graph: Graph) -> dict[Node, Span]:
         """For each value, all that any rule or output reads of it."""
@@ -86,7 +88,10 @@ class _Call:
         def read(node: Node, span: Span) -> None:
             spans[node] = span.with_(spans.get(node, span))
 
-        for node, delay in (*zip(graph.outputs, self._timing.output_delays, strict=True), *self._timing.watched.items()):
+        for node, delay in (
+            *zip(graph.outputs, self._timing.output_delays, strict=True),
+            *self._timing.watched.items(),
+        ):
             read(node, Span.late_by(delay))
         for node, rule in reversed(self._rules.items()):
             if isinstance(rule, Flowing) and node in spans:
@@ -135,4 +140,9 @@ class _Call:
         if node in self._timing.kept:
             return self._timing.delays[node] == 0
         reaches = self.flowing(node).reaches
-        return node.is_(ops.Alias) and len(reaches) == 1 and reaches[0].is_same_step and self.starts_with_zeros(reaches[0].source)
+        return (
+            node.is_(ops.Alias)
+            and len(reaches) == 1
+            and reaches[0].is_same_step
+            and self.starts_with_zeros(reaches[0].source)
+        )
