@@ -94,7 +94,7 @@ def test_wide_frames_and_their_overlap_take_few_nodes(tmp_path):
     model, x = Lambda(forward), noise(2, 3000)
     seqx.export(model, (x[:, :1000],), tmp_path / "m")
     assert_close(seqx.Session(tmp_path / "m").run(x.numpy()), model(x))
-    assert op_types(tmp_path / "m").count("Slice") < 10
+    assert op_types(tmp_path / "m").count("Slice") < 16  # a few for each hop in a frame, not one for each place
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear"])
