@@ -5,9 +5,11 @@ from functools import partial
 import pytest
 import torch
 from complex_models import LongConvolution, Rotating, by_fft, step_by_step, vandermonde
-from exporting import assert_close, export_and_compare, noise
+from exporting import Lambda, assert_close, export_and_compare, noise
 
 import seqx
+from seqx.idioms.replacements.associative_scan import for_associative_scan
+from seqx.idioms.replacements.entry import Candidate
 
 X, CLEAR = noise(3, 70, 6), torch.zeros(5, dtype=torch.complex64)
 
@@ -36,13 +38,27 @@ def associative_scan(operator, pair, axis=0):
     return tuple(x.movedim(0, axis) for x in pair)
 
 
-def by_halves(poles, drives, operator=lambda early, late: (early[0] * late[0], late[1] + early[1] * late[0])):
-    return torch.vmap(lambda row: associative_scan(operator, (poles.tile(len(row), 1), row))[1])(drives)
+def joined(early, late):
+    return early[0] * late[0], late[1] + early[1] * late[0]
 
 
-def test_a_scan_with_another_operator_is_not_replaced(tmp_path):
-    model = Rotating(partial(by_halves, operator=lambda early, late: (early[0] * late[0], late[1] + early[1])))
-    assert not seqx.export(model, (X[:, :9],), tmp_path / "m.onnx").manifest.fused
+def by_halves(poles, drives):
+    return torch.vmap(lambda row: associative_scan(joined, (poles.tile(len(row), 1), row))[1])(drives)
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda early, late: joined(late, early),
+        lambda early, late: (early[0] * late[0], late[1] + early[1]),
+        lambda early, late: [x.clamp(max=1e9) for x in joined(early, late)],
+        lambda early, late: [x + 1e-9 for x in joined(early, late)],
+    ],
+)
+def test_a_scan_with_another_operator_is_not_replaced(operator):
+    (replacement,) = for_associative_scan(Candidate("associative_scan", associative_scan, ran=True))
+    assert replacement.meaning.as_probed((joined, (X, X)), {"axis": 1})
+    assert replacement.meaning.as_probed((operator, (X, X)), {"axis": 1}) is None
 
 
 def squashed(poles, drives):
@@ -60,6 +76,22 @@ def test_a_linear_loop_is_fused(solve, tmp_path):
 
 def test_any_other_loop_carries_both_parts(tmp_path):
     assert len(export_and_compare(Rotating(squashed), X, tmp_path / "m.onnx").states) == 2
+
+
+def bank_of_modes(model, x, start=0):
+    h, outputs = torch.full((len(x), *model.rates.shape), start, dtype=torch.complex64), []
+    for step in x.unbind(1):
+        h = torch.einsum("hn,bhn->bhn", model.rates.exp(), h) + model.weights.flip(0) * step[..., None]
+        outputs.append(torch.einsum("hn,bhn->bh", model.weights, h))
+    return torch.stack(outputs, 1), h
+
+
+@pytest.mark.parametrize(("start", "op"), [(0, "ModalScan"), (1j, "ComplexRecurrence")])
+def test_a_loop_that_sums_its_modes(start, op, tmp_path):
+    model = Lambda(partial(bank_of_modes, start=start), **dict(LongConvolution().named_parameters()))
+    assert set(seqx.export(model, (X[:, :9],), tmp_path / "m.onnx").manifest.fused) == {f"model: {op}"}
+    for got, want in zip(seqx.Session(tmp_path / "m.onnx").run(X), model(X), strict=True):
+        assert_close(got, torch.view_as_real(want))
 
 
 def powers(model, steps):

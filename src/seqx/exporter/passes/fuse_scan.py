@@ -16,11 +16,18 @@ from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph
 from seqx.ops.signatures import LINEAR_RECURRENCE, MULTI_HEAD_SCAN, SELECTIVE_SCAN
 
+# From a recurrence, the axis that is summed over and the other factor: that sum, and the last state.
+Fusion = Callable[[Node, int, Node], tuple[Node, Node] | None]
+
 
 def fuse_selective_scans(graph: Graph) -> Graph:
+    return fuse_readouts(graph, _fuse)
+
+
+def fuse_readouts(graph: Graph, fuse: Fusion) -> Graph:
     found: dict[Node, Node] = {}
     for node in graph.nodes():
-        found |= _match_readout(node)
+        found |= _match_readout(node, fuse)
     return graph.replacing(found.get)
 
 
@@ -73,16 +80,16 @@ def _split(node: Node) -> list[Node]:
     return list(node.args) if node.is_(ops.Mul, ops.Expand) else []
 
 
-def _factors(node: Node, opens: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+def factors_of(node: Node, opens: Callable[[Node], bool] = lambda node: True) -> list[Node]:
     parts = _split(node)
-    return [f for part in parts for f in _factors(part, opens)] if parts and opens(node) else [node]
+    return [f for part in parts for f in factors_of(part, opens)] if parts and opens(node) else [node]
 
 
 def _support(*nodes: Node) -> set[int]:
     return {axis for node in nodes for axis, size in enumerate(node.shape) if size != 1}
 
 
-def _product(factors: Sequence[Node], rank: int) -> Node:
+def product_of(factors: Sequence[Node], rank: int) -> Node:
     return reduce(ops.Mul.of, factors, build.full(1, (1,) * rank, torch.float32))
 
 
@@ -91,7 +98,7 @@ def _is_states(node: Node) -> bool:
     return loop is not None and loop.is_(ops.Recurrence)
 
 
-def _match_readout(node: Node) -> dict[Node, Node]:
+def _match_readout(node: Node, fuse: Fusion) -> dict[Node, Node]:
     """Replacements for a contraction of a recurrence's states, and for its last state."""
     if (total := node.as_(ops.Sum)) and len(total.axes) == 1:
         terms, (axis,) = [node.args[0]], total.axes
@@ -101,7 +108,7 @@ def _match_readout(node: Node) -> dict[Node, Node]:
         terms, axis = ([a, build.transpose(b)], node.rank - 1) if on_right else ([build.transpose(a), b], node.rank - 2)
     else:
         return {}
-    factors = [f for term in terms for f in _factors(term, lambda part: any(map(_is_states, _factors(part))))]
+    factors = [f for term in terms for f in factors_of(term, lambda part: any(map(_is_states, factors_of(part))))]
     states = [factor for factor in factors if _is_states(factor)]
     if len(states) != 1 or not _support(*factors) <= _support(states[0]):
         return {}
@@ -111,7 +118,7 @@ def _match_readout(node: Node) -> dict[Node, Node]:
         return {}
     readout = [build.undo_view(factor, axes, source.rank) for factor in factors if factor is not states[0]]
     with coming_from(loop.origin):
-        results = _fuse(loop, state_axis, _product(readout, source.rank))
+        results = fuse(loop, state_axis, product_of(readout, source.rank))
     if results is None:
         return {}
     return {node: build.expand(build.view(results[0], axes), node.shape), build.result(loop, 1): results[1]}
@@ -125,21 +132,21 @@ def _fuse(loop: Node, n: int, C: Node) -> tuple[Node, Node] | None:
     decay, axes = build.unviewed(build.unexpanded(a))
     if not decay.is_(ops.Exp):
         return None
-    exponent = _factors(build.view(decay.args[0], axes))
+    exponent = factors_of(build.view(decay.args[0], axes))
     steps = [factor for factor in exponent if _support(factor) & {0, *batch}]
 
     def opens(part: Node) -> bool:
         mixed = n in _support(part) and not _support(part).isdisjoint(channels)
-        return mixed or any(factor in steps for factor in _factors(part))
+        return mixed or any(factor in steps for factor in factors_of(part))
 
-    drive = _factors(build.unexpanded(b), opens)
+    drive = factors_of(build.unexpanded(b), opens)
     for step in steps:
         if step not in drive:
             return None
         drive.remove(step)
-    dt, A = _product(steps, rank), _product([factor for factor in exponent if factor not in steps], rank)
-    B = _product([factor for factor in drive if n in _support(factor)], rank)
-    x = _product([factor for factor in drive if n not in _support(factor)], rank)
+    dt, A = product_of(steps, rank), product_of([factor for factor in exponent if factor not in steps], rank)
+    B = product_of([factor for factor in drive if n in _support(factor)], rank)
+    x = product_of([factor for factor in drive if n not in _support(factor)], rank)
     heads = [axis for axis in channels if axis in _support(dt, A, B, C)]
     rows, initial = (batch, [0]), build.unsqueeze(initial, 0)
     if n in _support(dt):

@@ -9,7 +9,7 @@ from seqx.exporter.ir.interpret import evaluate
 from seqx.exporter.ir.node import Node, dependents, walk
 from seqx.exporter.ir.rewrite import rebuild
 
-_MOST_DRIFT = 3e-5  # as a share of the state
+MOST_DRIFT = 3e-5  # as a share of the state
 
 
 @dataclass(frozen=True)
@@ -64,4 +64,4 @@ def drifts(decay: Node, written: set[Node]) -> bool:
         return False
     wide = torch.promote_types(decay.dtype, torch.float64)
     exact = evaluate(rebuild(decay, [build.constant(evaluate(arg).to(wide)) for arg in decay.args]))
-    return bool(((evaluate(decay) - exact).abs() > _MOST_DRIFT * (1 - exact.abs()).abs()).any())
+    return bool(((evaluate(decay) - exact).abs() > MOST_DRIFT * (1 - exact.abs()).abs()).any())

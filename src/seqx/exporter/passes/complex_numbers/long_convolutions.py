@@ -16,8 +16,7 @@ from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.ops.fourier import halves
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.complex_numbers.exponentials import Modes, real_modes
-from seqx.exporter.passes.fuse_scan import Layout
-from seqx.ops.signatures import MODAL_SCAN
+from seqx.exporter.passes.complex_numbers.modal_scans import modal_scan
 
 
 def fuse_long_convolutions(graph: Graph) -> Graph:
@@ -43,7 +42,9 @@ def _as_recurrence(node: Node) -> Node | None:
         return None
     for x, kernel in (signals, signals[::-1]):
         if modes := real_modes(kernel, length):
-            return _scanned(x, Modes(modes.weights * float(scale), modes.poles), node)
+            modes = Modes(modes.weights[..., 0] * float(scale), modes.poles[..., 0])
+            y, _ = modal_scan(build.move_axis(x, last, 0), modes, (length, *node.shape[:-1]))
+            return build.move_axis(y, 0, last)
     return None
 
 
@@ -84,22 +85,3 @@ def _number(node: Node) -> Any:
     if type(node.op) not in rules or None in (parts := list(map(_number, node.args))):
         return None
     return rules[type(node.op)](*parts) if node.dtype is not torch.int64 else None  # type: ignore[operator]
-
-
-def _scanned(x: Node, modes: Modes, like: Node) -> Node:
-    last = like.rank - 1
-    layout = Layout((like.shape[-1], *like.shape[:-1]))
-    rows, channels = layout.rows, [axis for axis in range(1, like.rank) if axis not in layout.rows]
-    steps = layout.gather(build.move_axis(x, last, 0), rows, [0], channels)
-    sizes = [size if axis in channels else 1 for axis, size in enumerate(layout.shape)][1:]
-    tables = {"weight": modes.weights, "rate": modes.poles - 1}  # a pole near 1 would lose its digits in float32
-    inputs = {
-        f"{name}_{part}": build.constant(
-            getattr(table[..., 0], part).expand(-1, *sizes).float().reshape(len(table), -1)
-        )
-        for name, table in tables.items()
-        for part in ("real", "imag")
-    }
-    zeros = build.full(0, (steps.shape[0], len(modes.poles), steps.shape[2]), torch.float32)
-    scan = ops.Fused.of(MODAL_SCAN, x=steps, **inputs, past_real=zeros, past_imag=zeros)
-    return build.move_axis(layout.scatter(build.result(scan, 0), [*rows, 0, *channels]), 0, last)
