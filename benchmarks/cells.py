@@ -69,6 +69,23 @@ class Spiking(Unrolled):
         return torch.sigmoid(4 * (voltage - 1 - fatigue)), voltage, fatigue
 
 
+class TestTimeTraining(nn.Module):
+    """Each head's state is the weights of a small network, which every step trains on its key and value."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.input = heads, nn.Linear(width, 3 * width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.input(x).unflatten(-1, (3, self.heads, 1, -1)).unbind(2)
+        weights, outputs = x.new_zeros(x.shape[0], self.heads, q.shape[-1], q.shape[-1]), []
+        for t in range(x.shape[1]):
+            guess = torch.tanh(k[:, t] @ weights)
+            weights = weights - 0.05 * k[:, t].mT * ((guess - v[:, t]) * (1 - guess * guess))
+            outputs.append(torch.tanh(q[:, t] @ weights).flatten(1))
+        return torch.stack(outputs, 1)
+
+
 class First(nn.Module):
     """A recurrent layer without its last state."""
 

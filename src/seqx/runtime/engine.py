@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -11,10 +12,11 @@ import numpy as np
 import onnxruntime as ort
 
 from seqx.errors import InputError, SeqxError
+from seqx.runtime.compiling import CompiledSlots, Compiler
 from seqx.runtime.device import CPU, Device
 from seqx.runtime.files import weights_beside
 from seqx.runtime.forking import never_free, watch_forks
-from seqx.runtime.graph_edits import ORT_VERSION
+from seqx.runtime.graph_edits import CAN_REFER_TO_FILES, ORT_VERSION
 from seqx.runtime.huge_pages import gather_pages, private_memory
 from seqx.runtime.in_place import LEAST_BYTES, InPlaceSlots, owned_states
 from seqx.runtime.model_file import ModelFile
@@ -74,22 +76,22 @@ class OnnxEngine:
         """`edited` is a changed graph to load in place of the file's own. `profile` is a folder to write one to."""
         self.manifest, self.device = file.manifest, device
         device.require()
-        library = kernel_library(device) if kernels and file.fused else None
-        self.kernels = library is not None
-        options = ort.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads or _default_threads()
-        if edited:
-            folder = str(file.path.resolve().parent)
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        library = kernel_library(device) if kernels and (file.fused or not device.is_gpu) else None
+        self._compiler, compiled = None, None
+        if library and not device.is_gpu and (CAN_REFER_TO_FILES or file.size == file.path.stat().st_size):
+            self._compiler = Compiler(file, edited, partial(_load_step, file.path.resolve(), threads, library))
+            compiled = self._compiler.general()
+        self.kernels = library is not None and (file.fused or compiled is not None)
+        graph = compiled.model if compiled else edited
+        options = _options(threads, file.path.resolve().parent if graph else None)
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile / "profile")
         self.no_replay_reason = "it is being profiled" if profile else _no_replay_reason(file, device)
         memory = private_memory()
         try:
-            if library:
+            if self.kernels:
                 options.register_custom_ops_library(str(library))
-            self.inference = self._open(edited or str(file.path), options)
+            self.inference = self._open(graph or str(file.path), options)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise _load_error(file.path, error) from error
         watch_forks(self)
@@ -108,6 +110,8 @@ class OnnxEngine:
 
     def after_fork(self, alone: bool) -> None:
         never_free(self.inference)  # which would wait for its threads to end
+        for inference in self._compiler.steps.values() if self._compiler else ():
+            never_free(inference)
 
     def feeds(self, inputs: Arrays, past: Arrays) -> dict[str, np.ndarray]:
         names = [spec.name for spec in self.manifest.inputs] + [state.past for state in self.manifest.states]
@@ -126,6 +130,8 @@ class OnnxEngine:
         sizes = zip(self.manifest.states, state, strict=True)
         if sum(array.nbytes for spec, array in sizes if spec.name in self._owned) >= LEAST_BYTES:
             return InPlaceSlots(self.inference, self.manifest, batch, state, self._owned)
+        if self._compiler:
+            return CompiledSlots(self.inference, self.manifest, batch, state, self._compiler)
         return BoundSlots(self.inference, self.manifest, self.device, batch, state)
 
     def _open(self, graph: bytes | str, options: ort.SessionOptions) -> ort.InferenceSession:
@@ -139,6 +145,25 @@ class OnnxEngine:
             loops = "control flow" in str(error)
             self.no_replay_reason = "the graph has a loop or a branch" if loops else "some nodes run on the CPU"
         return self._open(graph, options)
+
+
+def _options(threads: int | None, folder: Path | None) -> ort.SessionOptions:
+    """`folder` holds the weights of a graph that is given as bytes."""
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads or _default_threads()
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return options
+
+
+def _load_step(path: Path, threads: int | None, library: Path, graph: bytes) -> ort.InferenceSession:
+    options = _options(threads, path.parent)
+    try:
+        options.register_custom_ops_library(str(library))
+        return ort.InferenceSession(graph, options, CPU.providers(False), enable_fallback=False)
+    except Exception as error:
+        raise _load_error(path, error) from error
 
 
 def _no_replay_reason(file: ModelFile, device: Device) -> str | None:

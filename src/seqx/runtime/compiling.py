@@ -1,0 +1,83 @@
+"""When a file's graph is given programs: once as it loads, and again for a stream's step, whose sizes are all known."""
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+import onnxruntime as ort
+
+from seqx.runtime.device import CPU
+from seqx.runtime.manifest import BATCH, TIME, Manifest
+from seqx.runtime.model_file import ModelFile
+from seqx.runtime.onnx_wire import mapped
+from seqx.runtime.programs.splicing import Compiled, with_programs
+from seqx.runtime.slots import Arrays, BoundSlots
+
+PROGRAMS_VARIABLE = "SEQX_PROGRAMS"
+
+_SMALL_FILE = 32 << 20  # bytes; in a larger model the products hide what small nodes cost
+_WIDEST_STEP = 8  # rows
+_FEWEST_SPARED = 6  # nodes, for a step to be worth a session of its own
+
+
+class Compiler:
+    def __init__(self, file: ModelFile, edited: bytes | None, load: Callable[[bytes], ort.InferenceSession]) -> None:
+        self._file, self._edited, self._load = file, edited, load
+        self._path = file.path.resolve()
+        self._identity = self._identify()
+        self._is_on = os.environ.get(PROGRAMS_VARIABLE) != "0"
+        self._lock = threading.Lock()
+        self.steps: dict[int, ort.InferenceSession | None] = {}  # by batch
+
+    def general(self) -> Compiled | None:
+        """The graph for any sizes. Only a fixed size leaves stretches to find."""
+        manifest = self._file.manifest
+        is_fixed = manifest.step_batch is not None or not manifest.has_axis(BATCH)
+        stretches = is_fixed and self._file.size <= _SMALL_FILE
+        return self._compile({}, stretches) if stretches or manifest.unfused else None
+
+    def step(self, batch: int) -> ort.InferenceSession | None:
+        """A session for one step of this batch alone, if that would be faster than the general one."""
+        if self._file.manifest.step_batch or self._file.size > _SMALL_FILE or batch > _WIDEST_STEP:
+            return None
+        with self._lock:
+            if batch not in self.steps:
+                compiled = self._compile({BATCH: batch, TIME: 1}, stretches=True)
+                is_faster = compiled is not None and compiled.spared >= _FEWEST_SPARED and not compiled.loops
+                inference = self._load(compiled.model) if compiled and is_faster else None
+                self.steps[batch] = inference if self._identify() == self._identity else None
+            return self.steps[batch]
+
+    def _compile(self, sizes: Mapping[str, int], stretches: bool) -> Compiled | None:
+        if not self._is_on or self._identity is None or self._identify() != self._identity:
+            return None
+        if self._edited:
+            return with_programs(self._edited, self._path.parent, sizes, stretches)
+        with mapped(self._path) as data:
+            return with_programs(data, self._path.parent, sizes, stretches)
+
+    def _identify(self) -> tuple[int, ...] | None:
+        """A file that has been replaced since it was loaded may hold other weights."""
+        try:
+            found = self._path.stat()
+        except OSError:
+            return None
+        return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+class CompiledSlots(BoundSlots):
+    def __init__(
+        self, inference: ort.InferenceSession, manifest: Manifest, batch: int, state: Arrays, compiler: Compiler
+    ) -> None:
+        super().__init__(inference, manifest, CPU, batch, state)
+        self._compiler = compiler
+
+    def step(self, inputs: Arrays, source: int, target: int) -> list[np.ndarray]:
+        """This and all later steps go to a twin, which has the same buffers and the step's own session."""
+        twin = copy.copy(self)
+        twin._inference = self._compiler.step(self._batch) or self._inference
+        self.step = partial(BoundSlots.step, twin)  # type: ignore[method-assign]
+        return self.step(inputs, source, target)
