@@ -87,8 +87,8 @@ def test_built_in_models_leave_nothing_unfused(kind, options, tmp_path):
     export_and_compare(language_model(kind, **options), ids(3, 70), tmp_path / "m.onnx")
     plumbing = {"Gather", "MatMul", "Add", "Split", "Reshape", "Transpose", "Mul", "Less", "Where"}
     assert [op_types(tmp_path / "m.onnx").count(op) for op in ("Less", "Where")] == [1, 1]  # they reject a negative id
-    scan = "MultiHeadScan" if kind is Mamba2LM else "SelectiveScan"
-    assert set(op_types(tmp_path / "m.onnx")) - plumbing == {"RMSNorm", "CausalConv", scan}
+    fused = {"SplitConv", "MultiHeadScan"} if kind is Mamba2LM else {"CausalConv", "SelectiveScan"}
+    assert set(op_types(tmp_path / "m.onnx")) - plumbing - {"Gate"} == {"RMSNorm", *fused}
     assert op_types(tmp_path / "m.onnx").count("Transpose") <= 1  # the tied head
     onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
 
