@@ -71,6 +71,19 @@ def test_torchscript_the_last_step_and_uneven_rows(tmp_path):
     assert_close(following[:, 0], model(X)[range(3), lengths])
 
 
+CHOICES = {
+    "one_at_a_time": lambda scores: torch.stack([scores.argmax(-1), scores.argmin(-1)], -1),
+    "renumbered": lambda scores: torch.where((ids := scores.topk(2).indices) == 3, 0, ids),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_tokens_may_be_sorted_by_ids_that_are_joined_or_renumbered(name, tmp_path):
+    model = Mixture(forms.sorted_and_split)
+    model.route = lambda x: (model.router(x)[..., :2].softmax(-1), CHOICES[name](model.router(x)))
+    export_and_compare(model, X, tmp_path / "m.onnx")
+
+
 def by_place_in_the_list(m, x):
     x = x.flatten(0, 1)
     out, ids = torch.zeros_like(x), m.route(x)[1]
