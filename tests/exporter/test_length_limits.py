@@ -105,3 +105,21 @@ def test_the_file_takes_exactly_the_lengths_that_it_can(name, tmp_path):
 @pytest.mark.parametrize("name", ["a U-Net", "padding, unseen"])
 def test_torchscript_does_too(name, tmp_path):
     check_lengths(name, tmp_path, format="torchscript")
+
+
+@pytest.mark.parametrize("codes", [4, 40])
+def test_distances_to_a_codebook_set_no_limit(codes, tmp_path):
+    model, x = Lambda(lambda m, x: torch.cdist(x, m.codebook), codebook=noise(codes, 3)), noise(2, 60, 3)
+    manifest = seqx.export(model, (x[:, :9],), tmp_path / "m.onnx").manifest
+    assert (manifest.min_length, manifest.max_length, manifest.streamable) == (1, None, True)
+    assert_close(seqx.Session(tmp_path / "m.onnx").run(x), model(x))
+
+
+def test_a_strided_convolution_keeps_its_size_when_it_is_fused(tmp_path):
+    def residual(m, x):
+        frames = m.down(x.mT)
+        return frames + m.mix(frames.relu()) + F.avg_pool1d(x.mT, 4)[:, :1]
+
+    model, x = Lambda(residual, down=nn.Conv1d(16, 32, 4, 4), mix=nn.Conv1d(32, 32, 1)), noise(2, 61, 16)
+    seqx.export(model, (x[:, :16],), tmp_path / "m.onnx", stateless=True)
+    assert_close(seqx.Session(tmp_path / "m.onnx").run(x), model(x))

@@ -161,12 +161,13 @@ class Audit:
         known, graphs = self._absorb(first[0], batch, first[1]), [first[0].graph]
         for _ in range(_MOST_STRETCHES):
             other = known.other_remainder(self._recorder.example.length)
-            if known.min_length > max(self._limits.min_length, 2):
-                name, length = "min_length", known.min_length - 1
+            any_size = Limits().taking(self._limits, "length_period")  # a path at another remainder says nothing
+            if known.min_length > max(self._limits.fitted_length(1), 2):
+                name, length = "min_length", any_size.fitted_length(known.min_length - 1)
             elif other and self._limits.takes_length(other):
                 name, length = "length_period", other
             elif known.max_length and known.max_length < self._within(self._max_length or HUGE):
-                name, length = "max_length", known.max_length + 1
+                name, length = "max_length", replace(any_size, min_length=known.max_length + 1).fitted_length(1)
             else:
                 break
             if name == "max_length" and (beyond := self._same_beyond(way, batch, length)):

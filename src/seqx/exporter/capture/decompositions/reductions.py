@@ -111,6 +111,17 @@ def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
 decomposes("bilinear")(
     lambda a, b, weight, bias=None: torch.einsum("...i,oij,...j->...o", a, weight, b) + (0 if bias is None else bias)
 )
+@decomposes("cdist")
+def _cdist(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -> Any:
+    """PyTorch turns to a product above 25 rows. That changes only the rounding, so it must not limit the length."""
+    fixed = [size for size in (a.shape[-2], b.shape[-2]) if isinstance(size, int)]
+    if p != 2 or compute_mode or len(fixed) != 1:
+        return NotImplemented
+    if fixed[0] <= 25:
+        return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], 2, -1)
+    return (a.square().sum(-1, keepdim=True) - 2 * a @ b.mT + b.square().sum(-1).unsqueeze(-2)).clamp_min(0).sqrt()
+
+
 decomposes("_cdist_forward")(
     lambda a, b, order, mode: torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], order, -1)
 )

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import sympy
 import torch
 
 from seqx.exporter.ir import build, states
-from seqx.exporter.ir.dims import BATCH, TIME, Dim, Shape, mentions, product, tidy
+from seqx.exporter.ir.dims import BATCH, TIME, Dim, Shape, floor_div, is_static, mentions, product, tidy
 from seqx.exporter.ir.flow import LOOKS_AHEAD, Chunk, Flow, Streamed
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.ops.base import Op, Sources, Type, Whole
@@ -128,7 +129,13 @@ class Fused(Whole):
 
 def _shape(tensor: Tensor, sizes: Mapping[str, Any]) -> Shape:
     axes = "".join(f"{axis.replace('/', '//')}, " for axis in tensor.axes)
-    return tuple(map(tidy, eval(f"({axes})", {}, dict(sizes))))  # our own signatures, whose sums Python reads as C does
+    shape = eval(f"({axes})", {}, dict(sizes))  # our own signatures, whose sums Python reads as C does
+    return tuple(size if is_static(size) else tidy(size.replace(sympy.floor, _floor)) for size in shape)
+
+
+def _floor(ratio: Dim) -> Dim:
+    """Python's `//` on a formula is spelled otherwise than every other size."""
+    return floor_div(*sympy.fraction(sympy.together(ratio)))
 
 
 class GeometricWeights(Op):
