@@ -105,6 +105,16 @@ def test_a_recording_is_an_example_and_sets_the_rate(cli, tmp_path):
     assert np.allclose(np.load("out.npy"), seqx.Session("m.onnx").run(SIGNAL.T[:, None]), atol=1e-6)
 
 
+def test_a_model_that_changes_the_rate_is_flushed_and_changes_the_files(cli):
+    model = nn.ConvTranspose1d(1, 1, 5, stride=2, bias=False)
+    seqx.export(model, (torch.randn(1, 1, 16),), "m.onnx", time_axis=2)
+    soundfile.write("in.wav", SIGNAL[:, 0], RATE, "FLOAT")
+    assert "sample rate is unknown" in cli("run", "m.onnx", "in.wav", "-o", "out.wav")
+    got, rate = soundfile.read("out.wav")
+    want = model(torch.tensor(SIGNAL[None, :, 0]).float())[0].detach()
+    assert rate == 2 * RATE and got.shape == want.shape and np.allclose(got, want, atol=1e-6)
+
+
 def test_a_model_of_features_takes_no_recording(cli):
     soundfile.write("in.wav", SIGNAL, RATE)
     seqx.export(nn.Linear(40, 2), (torch.randn(1, 8, 40),), "m.onnx")

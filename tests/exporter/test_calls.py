@@ -80,6 +80,10 @@ def test_cuts_that_matter_are_those_of_the_example(tmp_path):
     assert_close(session.run(X), in_calls(model, X, 6))
     filled = torch.cat([X[:, :20], torch.zeros(3, 4, 4)], 1)
     assert_close(session.run(X[:, :20]), in_calls(model, filled, 6))
+    stream = session.stream(3)
+    pieces = [*(stream.feed(piece) for piece in X[:, :20].split([1, 5, 9, 5], 1)), stream.flush()]
+    assert [piece.shape[1] for piece in pieces] == [0, 6, 6, 6, 6]
+    assert_close(np.concatenate(pieces, 1), in_calls(model, filled, 6))
     assert model.level == 1.0
 
 
@@ -92,6 +96,17 @@ def test_a_clamp_between_calls_counts_though_no_probe_reaches_it(tmp_path):
     model, x = Keeper(clamps, total=0), X.abs() * 1e20
     assert not seqx.export(model, (X[:, :4],), tmp_path / "m.onnx").manifest.calls.any_multiple
     assert_close(seqx.Session(tmp_path / "m.onnx").run(x), in_calls(model, x, 4))
+
+
+def test_calls_stream_where_one_long_call_cannot(tmp_path):
+    def sums_backward(m, x):
+        y = m.total + x.sum(1, keepdim=True) - x.flip(1).cumsum(1).flip(1)
+        m.total = m.total + x.sum(1, keepdim=True)
+        return y
+
+    model = Keeper(sums_backward, total=0)
+    assert "cannot stream one long call" in seqx.export(model, (X[:, :4],), tmp_path / "m.onnx").manifest.notes[0]
+    assert_close(in_chunks(seqx.Session(tmp_path / "m.onnx"), X, [1, 6]), in_calls(model, X, 4))
 
 
 def test_a_counter_of_calls_is_not_taken_to_be_harmless(tmp_path):

@@ -137,13 +137,19 @@ def export(
                     why_vary or _why_length_must_vary(example, step, last_only, synthetic, max_length),
                 )
 
+        def streams(example: Example, captured: Captured) -> bool:
+            with as_assumed(captured) as found:
+                graph, why_not = optimize(found.graph, kernels=False), _why_whole_only(example, found, False)
+                manifest = _manifest(graph, found, example, synthetic, False, max_length)
+                return _with_state(graph, manifest, why_not, False, found.limits.assumed is not None)[1].streamable
+
         def checked(manifest: Manifest) -> Report:
             return check(draft, Original(model, manifest, example.named), quick=True, progress=progress)
 
         with workspace(), ExitStack() as stack:
             announce("Capturing the model")
             with stand_ins.recording() as usage:
-                example, captured = capture_calls(model, plan, max_length, captured_from)
+                example, captured = capture_calls(model, plan, max_length, captured_from, streams)
             announce("Fusing and finding the state")
             captured = stack.enter_context(as_assumed(captured))
             graph = optimize(captured.graph, kernels=format == "onnx")

@@ -99,6 +99,8 @@ class Schedule:
             lengths |= {context - 1, context, context + 1, 2 * context + 3}
         if (period := self.manifest.length_period) > 1:  # short lengths all fall to the shortest
             lengths |= {self.manifest.min_length + count * period for count in (1, 2)}
+        if (unit := max(self.manifest.hop or 1, self.manifest.calls.length if self.manifest.calls else 1)) > 1:
+            lengths |= {3 * unit + 1, 11 * unit}  # so that state is handed on several times
         self._climb(sorted({self._within_limits(1, length)[1] for length in lengths}), effort)
         if self._failures:
             batch, length, error = self._failures[0]

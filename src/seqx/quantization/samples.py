@@ -18,7 +18,7 @@ from seqx.runtime.text import Tokenizer, read_text
 
 DRIFT_STEPS = 4096
 
-_WINDOW = 256
+_WINDOW, _FEWEST_HOPS = 256, 32
 _FEW_ROWS, _MANY_ROWS = 9, 24  # a third of them are held out
 _TEXT_ROWS = 96
 _FEWEST_TOKENS, _MOST_CHARACTERS = 96, 1 << 20
@@ -39,7 +39,8 @@ class Samples:
 def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool) -> Samples:
     """`thorough` asks for enough to learn how channels vary together, and not only their sizes."""
     manifest = session.manifest
-    window = manifest.fitted_length(_WINDOW)
+    usual = max(_WINDOW, _FEWEST_HOPS * (manifest.hop or 1))
+    window = manifest.fitted_length(usual)
     rows = _MANY_ROWS if thorough and not manifest.step_batch else _FEW_ROWS
     ids = targets = other = None
     parts: list[Inputs] = []
@@ -64,10 +65,10 @@ def gather(session: Session, data: Path | None, tokenizer: Path, thorough: bool)
         parts.append(calibration)
         if not manifest.has_axis(BATCH):  # there are no rows to hold out
             held_out = list(draw(manifest, 1, window, _SEED + 3))
-    length = manifest.fitted_length(DRIFT_STEPS)
+    length = manifest.fitted_length(max(DRIFT_STEPS, 4 * usual))
     long = draw(manifest, 1, length, _SEED) if ids is None else _with_ids(manifest, np.resize(ids[::-1], (1, length)))
     # Some noise among the calibration data keeps the rounding from fitting that data alone.
-    noise, random = (draw(manifest, 4, manifest.fitted_length(_WINDOW // 2), _SEED + shift) for shift in (1, 2))
+    noise, random = (draw(manifest, 4, manifest.fitted_length(usual // 2), _SEED + shift) for shift in (1, 2))
     return Samples(source, (*parts, noise), held_out, random, long, targets, other)
 
 

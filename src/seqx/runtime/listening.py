@@ -42,6 +42,8 @@ def listen(session: Session, recording: Recording) -> Iterator[Outputs]:
             yield as_outputs(stream.feed(layout.arranged(recording.rows(block, layout))))
         if manifest.hop:
             yield as_outputs(stream.flush())
+        if manifest.hop:
+            yield as_outputs(stream.flush())
 
     return pieces()
 

@@ -40,7 +40,7 @@ def steps_for_each(spec: Output) -> Fraction | None:
         steps = value(ast.parse(str(spec.shape[time_axis(spec.shape) or 0]), mode="eval").body)
     except (KeyError, SyntaxError, ZeroDivisionError, RecursionError):
         return None
-    return Fraction(steps, _LONG).limit_denominator(2**16) or None
+    return Fraction(steps, _LONG).limit_denominator(2**16) * Fraction(*spec.rate) or None
 
 
 def described(spec: Input | Output) -> str:
@@ -113,10 +113,9 @@ def output_rate(spec: Output, input_rate: float | None, manifest: Manifest) -> i
 
 
 def usual_frame(manifest: Manifest, rate: float | None) -> int:
-    """How many steps a live program feeds at a time: a call, or 10 ms."""
-    if manifest.calls and manifest.calls.length > 1:
-        return manifest.calls.length
-    return max(1, round((rate or 0) / 100))
+    """How many steps a live program feeds at a time: a hop or, if that is shorter, the hops in about 10 ms."""
+    hop = manifest.hop or 1
+    return hop * max(1, round((rate or 0) / 100 / hop))
 
 
 def output_layout(manifest: Manifest) -> tuple[int, Layout]:

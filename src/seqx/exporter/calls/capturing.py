@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
@@ -25,20 +27,32 @@ _MOST_NAMES = 6
 _OWN_LINE = re.compile(r"repeated_calls\.py:\d+")
 
 
-def capture_calls(model: nn.Module, plan: Plan, max_length: int | None, capture: Capture) -> tuple[Example, Captured]:
+def capture_calls(
+    model: nn.Module, plan: Plan, max_length: int | None, capture: Capture, streams: Callable[[Example, Captured], bool]
+) -> tuple[Example, Captured]:
+    """One long call is best, if it stands for many and its graph `streams`."""
     if plan.pieces is None:
         return capture(model, plan.example, max_length, "")
-    why = ""
-    if plan.whole:
-        caller = Caller(model, plan.whole, plan.example.inputs, plan.memory.written, plan.memory.moving)
-        try:
-            example, captured = capture(caller, plan.example, max_length, "Its length must vary.")
-            return example, _described(captured, plan, plan.whole, "")
-        except DependsOnCuts as found:
-            why = f" {found}"
-        except ExportError:
-            why = " seqx cannot follow it in a call of any other length."
-    calls, frames = plan.pieces, by_calls(plan.example, plan.pieces)
+    in_pieces = partial(_in_pieces, model, plan, plan.pieces, max_length, capture)
+    if plan.whole is None:
+        return in_pieces("")
+    caller = Caller(model, plan.whole, plan.example.inputs, plan.memory.written, plan.memory.moving)
+    try:
+        example, captured = capture(caller, plan.example, max_length, "Its length must vary.")
+    except DependsOnCuts as found:
+        return in_pieces(f" {found}")
+    except ExportError:
+        return in_pieces(" seqx cannot follow it in a call of any other length.")
+    if not streams(example, captured):
+        with suppress(ExportError):
+            return in_pieces(" seqx cannot stream one long call of it.")
+    return example, _described(captured, plan, plan.whole, "")
+
+
+def _in_pieces(
+    model: nn.Module, plan: Plan, calls: Calls, max_length: int | None, capture: Capture, why: str
+) -> tuple[Example, Captured]:
+    frames = by_calls(plan.example, calls)
     caller = Caller(model, calls, frames.inputs, plan.memory.written)
     try:
         frames, captured = capture(

@@ -10,7 +10,7 @@ from itertools import product
 import torch
 
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import Dim
+from seqx.exporter.ir.dims import Dim, is_static
 from seqx.exporter.ir.loops import close_scan, open_scan
 from seqx.exporter.ir.node import Node, coming_from, walk
 from seqx.exporter.ir.rewrite import Graph, substitute
@@ -118,7 +118,7 @@ def _layers(loop: _Loop) -> Iterator[_Layer]:
         if network := node.as_(ops.Network):
             (x, weights, states), (y, *lasts) = network.parts(node.args), build.results(node)
             is_carried = all(loop.nexts.get(state) is last for state, last in zip(states, lasts, strict=True))
-            if is_carried and x.shape[0] == 1 and all(weight.is_constant for weight in weights):
+            if is_carried and is_static(x.shape[0]) and all(weight.is_constant for weight in weights):
                 yield _Layer(network, x, weights, states, y)
     products = [(node, parts) for node in nodes if (parts := _projection(node))]
     for (from_h, (h, w_h, b_h)), (from_x, (x, w_x, b_x)) in product(

@@ -111,6 +111,8 @@ def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
 decomposes("bilinear")(
     lambda a, b, weight, bias=None: torch.einsum("...i,oij,...j->...o", a, weight, b) + (0 if bias is None else bias)
 )
+
+
 @decomposes("cdist")
 def _cdist(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -> Any:
     """PyTorch turns to a product above 25 rows. That changes only the rounding, so it must not limit the length."""
