@@ -62,7 +62,7 @@ POINTWISE = [
     x.flip(()); x[..., :1].squeeze(()); x.narrow(2, (y[0, 0, 0] > 0).long() - 3, 2)
     x.as_strided_scatter(y[0, 0, :2], (2,), (3,), 1)
     x.diagonal(1, 1, 2); x.diagonal_scatter(y.diagonal(0, 1, 2), 0, 1, 2); x.as_strided((2, 3), (1, 2), 1)
-    x.masked_select(y > 0); (x > 0).flatten().long().bincount(); (x > 0).long().unique()
+    x.masked_select(y > 0); (x > 0).flatten().long().bincount(); (x > 0).long().unique(); x.histc(4, -2, 2)
     (x > 0).flatten(0, 1).long().unique(dim=0); (x > 0).long().unique_consecutive()
     x.slice_scatter(y[..., :2], 2, 1, 5, 2); x.select_scatter(y[:, 0], 1, -1); x.masked_scatter(y > 0, y)
     x.put(torch.tensor([-1, 3]), y[0, 0, :2]); x.index_put([y[..., 0] > 0], y[0, 0])

@@ -29,6 +29,7 @@ GROUPS = {"pointwise": (POINTWISE, every_pair), "mixing": (MIXING, sprinkled)}
 BOUNDS = {torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 REFUSED = dict.fromkeys(DTYPES, ("F.conv",)) | {torch.float32: (), torch.float16: ()}
 ELSEWHERE = {"gru", "lstm", "rnn_tanh", "rnn_relu", "bfloat16"}  # in test_spreading.py and test_plain_python.py
+ELSEWHERE |= {"_grouped_mm", "grouped_mm_fallback"}  # in test_experts.py
 
 
 class Calls(torch.nn.Module):

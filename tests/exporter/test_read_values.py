@@ -82,10 +82,12 @@ def raises_from_a_helper(x):
     return x.cumsum(1)
 
 
-DISTRIBUTED = lambda x: torch.distributions.Normal(x.cumsum(1), x.sigmoid() + 1).log_prob(x)  # noqa: E731
+def distributed(x):
+    """torch.compile turns validation off for the whole process, so this asks for it."""
+    return torch.distributions.Normal(x.cumsum(1), x.sigmoid() + 1, validate_args=True).log_prob(x)
 
 
-@pytest.mark.parametrize("function", [asserts_in_a_loop, raises_from_a_helper, DISTRIBUTED])
+@pytest.mark.parametrize("function", [asserts_in_a_loop, raises_from_a_helper, distributed])
 def test_an_assertion_on_a_computed_value_is_noted_and_streams(function, tmp_path):
     (note,) = exported(function, tmp_path).notes
     assert "does not repeat the check of values at test_read_values.py:" in note

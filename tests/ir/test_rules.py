@@ -40,7 +40,7 @@ NEVER_ASKED = {
     "source_axes": set(),
     "stack": {kind for kind in KINDS if kind.can_stack is ops.Whole.can_stack},
     "onnx": STORED | SHORT_LIVED | SPLIT | FUSED_BEFORE | {ops.Scalar},
-    "source": STORED | SHORT_LIVED | {ops.AsIs},  # only ONNX has exact forms
+    "source": STORED | SHORT_LIVED - {ops.SumOfLater} | {ops.AsIs},  # only ONNX has exact forms
 }
 
 
