@@ -68,6 +68,20 @@ def linear_recurrence(b: Builder, node: Node, decay: Tensor, term: Tensor, past:
     return [t.transpose(states, (1, 0, 2)), present]
 
 
+@lowers("ComplexRecurrence", fused=True)
+def complex_recurrence(b: Builder, node: Node, *inputs: Tensor) -> list[Tensor]:
+    def step(states: list[Tensor], items: list[Tensor]) -> Turn:
+        (real, imag), (a_real, a_imag, b_real, b_imag) = states, items
+        states = [
+            b.map(Op.SUB, b.map(Op.FMA, a_real, real, b_real), b.map(Op.MUL, a_imag, imag)),
+            b.map(Op.FMA, a_real, imag, b.map(Op.FMA, a_imag, real, b_imag)),
+        ]
+        return states, states
+
+    results = b.loop(inputs[0].shape[1], inputs[4:], [t.transpose(x, (1, 0, 2)) for x in inputs[:4]], step)
+    return [*(t.transpose(x, (1, 0, 2)) for x in results[2:]), *results[:2]]
+
+
 @lowers("CausalConv", fused=True)
 def causal_conv(b: Builder, node: Node, x: Tensor, weight: Tensor, bias: Tensor, past: Tensor) -> list[Tensor]:
     steps, padded, y = x.shape[1], b.concat([past, x], 1), bias
