@@ -6,14 +6,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from timing import Row, race, report
 from torch.nn.functional import scaled_dot_product_attention
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from op_graphs import aligned, op_model, open_session
-from softmax_cases import PLAIN, softmax_inputs
+from softmax_cases import PLAIN, op_name, softmax_inputs
 
 PEER = "PyTorch"
 SHAPES = {"SmolLM2": (9, 3, 64), "LFM2": (16, 8, 64), "Qwen3.5": (8, 2, 256), "Llama 3": (32, 8, 128)}
@@ -42,16 +41,18 @@ def rows_for(name, queries, keys, causal=1):
     heads, groups, depth = SHAPES[name]
     settings = PLAIN | {"heads": heads, "groups": groups, "depth": depth, "width": depth, "scale": depth**-0.5}
     settings |= {"causal": causal, "cached": causal}
-    inputs = softmax_inputs(settings, 1, queries, starts=keys - queries, capacity=keys if causal else 1)
     copies = 1 if queries > 1 else STEP_BYTES // (8 * groups * keys * depth)
     calls = {}
-    for form in ("float32", "rounded") if queries > 1 else ("float32",):
-        model = op_model("SoftmaxAttention", **settings | {"rounded": int(form == "rounded")})
-        session = open_session(model, kernels=True, spin=True)
+    for form, own in {
+        "float32": settings,
+        "quantised": settings | {"rounded": 1, "cache_type": 10 if causal else 1},
+    }.items():
+        inputs = softmax_inputs(own, 1, queries, starts=keys - queries, capacity=keys if causal else 1)
+        session = open_session(op_model(op_name(own), **own), kernels=True, spin=True)
         calls[form] = in_turn([in_place(session, inputs) for _ in range(copies)])
-    q, pairs = torch.randn(1, heads, queries, depth), torch.from_numpy(np.tile(inputs["k"][0, 0, :depth], (keys, 1)))
+    q, pairs = torch.randn(1, heads, queries, depth), torch.randn(2, 1, groups, keys, depth)
     attend = partial(scaled_dot_product_attention, q, is_causal=bool(causal) and queries > 1, enable_gqa=True)
-    peer = in_turn([partial(attend, *pairs.repeat(2, 1, groups, 1, 1)) for _ in range(copies)])
+    peer = in_turn([partial(attend, *pairs.clone()) for _ in range(copies)])
     seconds = race(calls | {PEER: peer}, rounds=2)
     work = f"{name}, {queries} x {keys}{'' if causal else ', not causal'}"
     return [Row(f"{work}, {form}", seconds[form], PEER, seconds[PEER], 1) for form in calls]

@@ -4,7 +4,15 @@ import numpy as np
 
 PLAIN = {"heads": 6, "groups": 2, "depth": 20, "width": 7, "normalize": 0, "turned": 0, "interleaved": 0}
 PLAIN |= {"causal": 0, "window": 0, "cached": 0, "capped": 0, "biased": 0, "sunk": 0, "guarded": 0, "rounded": 0}
-PLAIN |= {"epsilon": 1e-5, "scale": 0.25, "cap": 3.0, "fill": -1e9}
+PLAIN |= {"cache_type": 1, "epsilon": 1e-5, "scale": 0.25, "cap": 3.0, "fill": -1e9}
+
+
+def op_name(settings):
+    return "SoftmaxAttention" if settings["cache_type"] == 1 else "HalfCacheAttention"
+
+
+def cache_type(settings):
+    return np.float32 if settings["cache_type"] == 1 else np.float16
 
 
 def softmax_inputs(settings, batch, queries, keys=None, starts=0, capacity=1, bias_axes=(1, 1, 1), seed=0):
@@ -27,6 +35,7 @@ def softmax_inputs(settings, batch, queries, keys=None, starts=0, capacity=1, bi
     inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     if settings["biased"] == 2:
         inputs["bias"][inputs["bias"] > 0.5] = settings["fill"]
+    inputs |= {name: inputs[name].astype(cache_type(settings)) for name in ("past_keys", "past_values")}
     positions = np.broadcast_to(starts, batch)[:, None] + np.arange(queries) if cached else np.zeros((1, 1))
     return inputs | {"positions": positions.astype(np.int64)}
 
@@ -47,6 +56,8 @@ def softmax_reference(inputs, settings):
     q, k = (_prepared(x[name], gain, x["cos"], x["sin"], settings) for name, gain in zip("qk", x["gains"], strict=True))
     (batch, queries, heads, _), groups, width = q.shape, settings["groups"], settings["width"]
     v = x["v"].reshape(*k.shape[:3], width)
+    if cache_type(settings) is np.float16:
+        k, v = k.astype(np.float16), v.astype(np.float16)
     keys, values = (x["past_keys"], x["past_values"]) if settings["cached"] else (k.swapaxes(1, 2), v.swapaxes(1, 2))
     capacity, group = keys.shape[2], np.arange(heads) // (heads // groups)
     bias = np.broadcast_to(x["bias"], (batch, heads, queries, capacity))

@@ -47,6 +47,9 @@ KERNELS = (
     Kernel(signatures.GATE, "gate"),
     Kernel(signatures.GEOMETRIC_ATTENTION, "geometric_attention", phases=2),
     Kernel(signatures.GEOMETRIC_WEIGHTS, "geometric_weights"),
+    # Ops that take the same arguments can share one build.
+    Kernel(signatures.SOFTMAX_ATTENTION, "softmax_attention", 5, extensions=("avx2_vnni", "avx512_vnni")),
+    Kernel(signatures.HALF_CACHE_ATTENTION, "softmax_attention", 5, extensions=("avx2_vnni", "avx512_vnni")),
     Kernel(signatures.QUANTIZED_LINEAR, "quantized_linear", 2, extensions=_INTEGER_PRODUCTS),
     Kernel(signatures.QUANTIZED_GATED_LINEAR, "quantized_gated_linear", 2, extensions=_INTEGER_PRODUCTS),
     Kernel(signatures.QUANTIZED_EMBEDDING, "quantized_embedding"),

@@ -1,6 +1,6 @@
 """Puts the ops' definitions into a model, as functions or in place of the nodes.
 
-A definition uses only ops whose form is the same from opset 17 on, so it takes the model's opset as it stands.
+But for ReduceMax, a definition uses only ops whose form is the same from opset 17 on, so it takes the model's opset.
 """
 
 import functools
@@ -40,6 +40,7 @@ def attach(model: ir.Model) -> None:
     for name in dict.fromkeys(parts + used):
         function = ir.serde.deserialize_function(_definition(name))
         function.opset_imports[""] = model.opset_imports[""]
+        _fit_opset(function.graph, model)
         model.functions[function.identifier()] = function
         model.opset_imports[DOMAIN] = VERSION
 
@@ -47,6 +48,7 @@ def attach(model: ir.Model) -> None:
 def inline(model: ir.Model) -> None:
     for count, node in enumerate(_fused_nodes(model)):
         body = _specialized(node)
+        _fit_opset(body, model)
         _prefix_names(body, f"{node.outputs[0].name or count}/{node.op_type}/")
         ir.convenience.replace_all_uses_with(body.inputs, node.inputs)  # type: ignore[arg-type]
         _splice(node, body)
@@ -72,6 +74,16 @@ def append_script(graph: ir.Graph, script: Any, inputs: Sequence[ir.Value], pref
     body.remove(nodes)
     graph.extend(nodes)
     return outputs
+
+
+def _fit_opset(body: ir.Graph, model: ir.Model) -> None:
+    """From opset 18, the axes of ReduceMax are an input."""
+    for node in [node for node in body.all_nodes() if node.op_type == "ReduceMax" and model.opset_imports[""] >= 18]:
+        axes = ir.node("Constant", [], {"value_ints": node.attributes.pop("axes").as_ints()})
+        axes.outputs[0].name = f"{node.outputs[0].name}_axes"
+        node.prepend(axes)
+        node.resize_inputs(2)
+        node.replace_input_with(1, axes.outputs[0])
 
 
 def _fused_nodes(model: ir.Model) -> list[ir.Node]:

@@ -332,49 +332,55 @@ GEOMETRIC_WEIGHTS = Signature(
     requires=("order >= 0 && order <= 2",),
 )
 
-_ANGLES = "turned ? batch : 1, turned ? queries : 1, turned ? turned : 1"
 
-SOFTMAX_ATTENTION = Signature(
-    "SoftmaxAttention",
-    "softmax:softmax_attention",
-    inputs=(
-        Tensor("q", "batch, queries, heads * depth"),
-        Tensor("k", "batch, keys, groups * depth"),
-        Tensor("v", "batch, keys, groups * width"),
-        Tensor("gains", "2, normalize ? depth : 1"),
-        Tensor("cos", _ANGLES),
-        Tensor("sin", _ANGLES),
-        Tensor("bias", "bias_rows, bias_heads, bias_queries, bias_keys"),
-        Tensor("sinks", "sunk ? heads : 1"),
-        Tensor("positions", "cached ? batch : 1, cached ? queries : 1", "int64"),
-        Tensor("past_keys", "caches, groups, capacity, depth"),
-        Tensor("past_values", "caches, groups, capacity, width"),
-    ),
-    outputs=(
-        Tensor("out", "batch, queries, heads * width"),
-        Tensor("peaks", "batch, queries, heads"),
-        Tensor("present_keys", "caches, groups, capacity, depth"),
-        Tensor("present_values", "caches, groups, capacity, width"),
-    ),
-    integers=(
-        *("heads", "groups", "depth", "width", "normalize", "turned", "interleaved"),
-        *("causal", "window", "cached", "capped", "biased", "sunk", "guarded", "rounded"),
-    ),
-    floats=("epsilon", "scale", "cap", "fill"),
-    requires=(
-        "heads > 0 && groups > 0 && depth > 0 && width > 0 && (heads | depth | width) < 1048576",
-        "heads % groups == 0",
-        "turned >= 0 && turned <= depth && turned % 2 == 0",
-        "window >= 0 && window < 2147483647 && (causal || !window)",
-        "queries == keys || !(causal || turned)",
-        "!cached || (causal && caches == batch)",
-        "biased >= 0 && biased <= 2",
-        "!biased || bias_rows == 1 || bias_rows == batch",
-        "!biased || bias_heads == 1 || bias_heads == heads",
-        "!biased || bias_queries == 1 || bias_queries == queries",
-        "!biased || bias_keys == (cached ? capacity : keys)",
-    ),
-)
+def _softmax(name: str, cache: str, condition: str) -> Signature:
+    angles = "turned ? batch : 1, turned ? queries : 1, turned ? turned : 1"
+    return Signature(
+        name,
+        "softmax:softmax_attention",
+        inputs=(
+            Tensor("q", "batch, queries, heads * depth"),
+            Tensor("k", "batch, keys, groups * depth"),
+            Tensor("v", "batch, keys, groups * width"),
+            Tensor("gains", "2, normalize ? depth : 1"),
+            Tensor("cos", angles),
+            Tensor("sin", angles),
+            Tensor("bias", "bias_rows, bias_heads, bias_queries, bias_keys"),
+            Tensor("sinks", "sunk ? heads : 1"),
+            Tensor("positions", "cached ? batch : 1, cached ? queries : 1", "int64"),
+            Tensor("past_keys", "caches, groups, capacity, depth", cache),
+            Tensor("past_values", "caches, groups, capacity, width", cache),
+        ),
+        outputs=(
+            Tensor("out", "batch, queries, heads * width"),
+            Tensor("peaks", "batch, queries, heads"),
+            Tensor("present_keys", "caches, groups, capacity, depth", cache),
+            Tensor("present_values", "caches, groups, capacity, width", cache),
+        ),
+        integers=(
+            *("heads", "groups", "depth", "width", "normalize", "turned", "interleaved"),
+            *("causal", "window", "cached", "cache_type", "capped", "biased", "sunk", "guarded", "rounded"),
+        ),
+        floats=("epsilon", "scale", "cap", "fill"),
+        requires=(
+            condition,
+            "heads > 0 && groups > 0 && depth > 0 && width > 0 && (heads | depth | width) < 1048576",
+            "heads % groups == 0",
+            "turned >= 0 && turned <= depth && turned % 2 == 0",
+            "window >= 0 && window < 2147483647 && (causal || !window)",
+            "queries == keys || !(causal || turned)",
+            "!cached || (causal && caches == batch)",
+            "biased >= 0 && biased <= 2",
+            "!biased || bias_rows == 1 || bias_rows == batch",
+            "!biased || bias_heads == 1 || bias_heads == heads",
+            "!biased || bias_queries == 1 || bias_queries == queries",
+            "!biased || bias_keys == (cached ? capacity : keys)",
+        ),
+    )
+
+
+SOFTMAX_ATTENTION = _softmax("SoftmaxAttention", "float32", "cache_type == 1")
+HALF_CACHE_ATTENTION = _softmax("HalfCacheAttention", "float16", "cache_type == 10 && cached")
 
 
 def _codes(of: str = "") -> Tensor:
@@ -515,6 +521,7 @@ SIGNATURES = {
         GEOMETRIC_ATTENTION,
         GEOMETRIC_WEIGHTS,
         SOFTMAX_ATTENTION,
+        HALF_CACHE_ATTENTION,
         QUANTIZED_LINEAR,
         QUANTIZED_GATED_LINEAR,
         QUANTIZED_EMBEDDING,

@@ -83,6 +83,7 @@ def softmax_attention(
     causal: bool,
     window: int,
     cached: bool,
+    cache_type: int,
     capped: bool,
     biased: int,
     sunk: bool,
@@ -117,12 +118,12 @@ def softmax_attention(
         slots, shown = op.Identity(own), slot <= now
     if cached:
         places = _places(slots, groups)
-        present_keys = op.ScatterND(past_keys, places, new_keys)
-        present_values = op.ScatterND(past_values, places, new_values)
+        present_keys = op.ScatterND(past_keys, places, op.Cast(new_keys, to=cache_type))
+        present_values = op.ScatterND(past_values, places, op.Cast(new_values, to=cache_type))
     else:
         present_keys, present_values = op.Identity(past_keys), op.Identity(past_values)
     if cached:
-        keys, values = op.Identity(present_keys), op.Identity(present_values)
+        keys, values = op.Cast(present_keys, to=1), op.Cast(present_values, to=1)
     else:
         keys, values = op.Transpose(new_keys, perm=[0, 2, 1, 3]), op.Transpose(new_values, perm=[0, 2, 1, 3])
 

@@ -1,21 +1,24 @@
-"""SoftmaxAttention: the chunk's keys and values go into the cache, and then each query reads the filled slots."""
+"""SoftmaxAttention: the chunk's keys and values go into the cache, and then each query reads the filled slots.
+
+The same code serves HalfCacheAttention.
+"""
 
 from numba import types
 
 from seqx.kernels.cpu.matrices import SPAN
 from seqx.kernels.cpu.runs import copy
-from seqx.kernels.cpu.softmax_lanes import attend_in_lanes, lane_scratch_floats
-from seqx.kernels.cpu.softmax_pairs import IS_FASTER, block_floats, pair_block
-from seqx.kernels.cpu.softmax_parts import (
-    BLOCK,
+from seqx.kernels.cpu.softmax_cache import (
+    as_is,
+    as_shorts,
     caches,
     own_cache_floats,
-    position,
-    prepare_head,
-    readers,
+    shorts,
     slots,
-    visible,
+    write,
 )
+from seqx.kernels.cpu.softmax_lanes import attend_in_lanes, lane_scratch_floats
+from seqx.kernels.cpu.softmax_pairs import IS_FASTER, block_floats, pair_block
+from seqx.kernels.cpu.softmax_parts import BLOCK, position, prepare_head, readers, visible
 from seqx.kernels.cpu.softmax_rows import (
     attend_by_rows,
     count_stretches,
@@ -86,9 +89,9 @@ def plan(op, phase):
             tiles, tiles * op.capacity * channels // 8, 0, (own_cache_floats(op) + matrices * parts) * FLOAT_BYTES
         )
     if phase == WRITE:
-        return Plan(op.batch * pieces(op.keys, BLOCK), matrices * op.keys * channels // 8, 0, 0)
+        return Plan(op.batch * pieces(op.keys, BLOCK), matrices * op.keys * channels // 8, op.depth * FLOAT_BYTES, 0)
     if phase == PAIR:
-        return Plan(matrices * blocks, matrices * seen * channels // 4, 0, 0)
+        return Plan(matrices * blocks, matrices * seen * channels // 4, (op.depth + BLOCK * op.width) * FLOAT_BYTES, 0)
     if phase == MERGE:
         return Plan(matrices if is_few and stretches else 0, matrices * stretches * readers(op) * 20, 0, 0)
     nanoseconds = matrices * seen * channels * (readers(op) + 8) // 100
@@ -97,11 +100,11 @@ def plan(op, phase):
     return Plan(matrices * pieces(readers(op), SPAN), nanoseconds, lane_scratch_floats(op) * FLOAT_BYTES, 0)
 
 
-@inline
-def _copy_cache(op, tile):
-    keys, values = op.capacity * op.depth, op.capacity * op.width
-    copy(op.present_keys + tile * keys, op.past_keys + tile * keys, keys)
-    copy(op.present_values + tile * values, op.past_values + tile * values, values)
+@routine
+def _copy_cache(present, past, tile, count):
+    copy(as_is(present + tile * count), as_is(past + tile * count), count // 2)
+    if count % 2:
+        present[(tile + 1) * count - 1] = past[(tile + 1) * count - 1]
 
 
 @routine
@@ -110,15 +113,17 @@ def _write(op, tile):
     for key in range(block * BLOCK, min((block + 1) * BLOCK, op.keys)):
         step, slot = row * op.keys + key, position(op, row, key) % slots(op)
         for group in range(op.groups):
-            (keys, values), head = caches(op, row, group), step * op.groups + group
-            prepare_head(op, keys + slot * op.depth, op.k + head * op.depth, step, 1)
-            copy(values + slot * op.width, op.v + head * op.width, op.width)
+            (keys, values), head = caches(op, row, group, slot), step * op.groups + group
+            prepare_head(op, op.scratch, op.k + head * op.depth, step, 1)
+            write(keys, op.depth, shorts(op), op.scratch)
+            write(values, op.width, shorts(op), op.v + head * op.width)
 
 
 @inline
 def run(op, phase, tile):
     if phase == COPY:
-        _copy_cache(op, tile)
+        _copy_cache(as_shorts(op.present_keys), as_shorts(op.past_keys), tile, op.capacity * op.depth * shorts(op))
+        _copy_cache(as_shorts(op.present_values), as_shorts(op.past_values), tile, op.capacity * op.width * shorts(op))
     elif phase == WRITE:
         _write(op, tile)
     elif phase == PAIR:

@@ -6,6 +6,7 @@ A block's weights are taken against its own peak. Its sums then join those so fa
 from seqx.kernels.cpu.elementary import LOG2_E, exp2_each
 from seqx.kernels.cpu.matrices import SPAN, VECTORS, Upcoming, lanes_to_rows, multiplier, multiply, rows_to_lanes
 from seqx.kernels.cpu.runs import copy, fill
+from seqx.kernels.cpu.softmax_cache import as_is, caches, read, shorts
 from seqx.kernels.cpu.softmax_pairs import (
     KEY_UNITS,
     KEYS,
@@ -26,7 +27,6 @@ from seqx.kernels.cpu.softmax_parts import (
     LOWEST,
     add_biases,
     biases_of,
-    caches,
     cap_scores,
     next_block,
     position,
@@ -53,13 +53,13 @@ def _sums_at(op):
 
 
 @inline
-def _biases_at(op):
+def _spare_at(op):
     return _sums_at(op) + max(op.depth, op.width) * SPAN
 
 
 @inline
 def lane_scratch_floats(op):
-    return _biases_at(op) + (2 * BLOCK * SPAN if op.biased else 0)
+    return _spare_at(op) + BLOCK * max(2 * SPAN, op.depth, op.width)
 
 
 @inline
@@ -161,7 +161,7 @@ def _weigh_pairs(memory, count, value_unit):
 
 @routine
 def _add_biases(op, row, group, first, lanes, slot, count):
-    by_lane = op.scratch + _biases_at(op)
+    by_lane = op.scratch + _spare_at(op)
     by_row = by_lane + BLOCK * SPAN
     for i in range(lanes):
         copy(by_row + i * BLOCK, biases_of(op, row, group, first + i) + slot, count)
@@ -184,23 +184,23 @@ def attend_in_lanes(op, tile, blocks):
     for i in range(SPAN):
         memory[PEAK + i], memory[TOTAL + i] = LOWEST, 0
         memory[AHEAD + i] = query_and_head(op, group, first + i)[0] - earliest
-    keys, values = caches(op, row, group)
     step, high = visible(op, row, earliest, latest)
     shown_from, shown_to = visible(op, row, latest, earliest)  # to every lane
-    block, half = keys, pieces(depth, 2)
+    block, half, size, spare = op.shared, pieces(depth, 2), shorts(op), memory + _spare_at(op)
     if blocks:
         pair_queries(memory + QUERIES, memory + UNITS, depth)
         skipped, extra = split(step - visible(op, row, 0, 0)[0], BLOCK)
         block, step = block_at(op, row_and_group * blocks + skipped), step - extra
     while step < high:
         slot, count = next_block(op, step, high)
+        keys, values = caches(op, row, group, slot)
         if blocks:
             count = min(BLOCK, high - step)
             upcoming = Upcoming(block + values_at(op), width, BLOCK // 2, width)
             _score_pairs(memory, block, count, half, upcoming)
         else:
-            upcoming = Upcoming(values + slot * width, width, count, width)
-            _score(memory + SCORES, keys + slot * depth, count, memory + QUERIES, depth, upcoming)
+            upcoming = Upcoming(as_is(values), width, count * size // 2, width)
+            _score(memory + SCORES, read(keys, count * depth, size, spare), count, memory + QUERIES, depth, upcoming)
         if op.capped:
             cap_scores(memory + SCORES, count * SPAN, op.cap)
         if op.biased:
@@ -214,8 +214,8 @@ def attend_in_lanes(op, tile, blocks):
             block += block_floats(op)
         else:
             _weigh_floats(memory, count)
-            upcoming = Upcoming(keys + (slot + count) * depth, depth, BLOCK, depth)
-            _mix(sums, values + slot * width, count, width, memory, upcoming)
+            upcoming = Upcoming(as_is(keys + count * depth * size), depth, BLOCK * size // 2, depth)
+            _mix(sums, read(values, count * width, size, spare), count, width, memory, upcoming)
         step += count
     lanes_to_rows(memory + QUERIES, width, sums, lanes, width)
     for i in range(lanes):

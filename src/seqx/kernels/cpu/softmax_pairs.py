@@ -9,8 +9,16 @@ import math
 from llvmlite import ir
 
 from seqx.kernels.cpu.matrices import SPAN
-from seqx.kernels.cpu.runs import dot
-from seqx.kernels.cpu.softmax_parts import BLOCK, caches, in_lines, own_cache_floats, slots, visible
+from seqx.kernels.cpu.runs import copy, dot
+from seqx.kernels.cpu.softmax_cache import (
+    caches,
+    in_lines,
+    own_cache_floats,
+    read,
+    shorts,
+    slots,
+)
+from seqx.kernels.cpu.softmax_parts import BLOCK, visible
 from seqx.kernels.cpu.target import ARCHITECTURE, INSTRUCTION_SET, LANES, call_llvm, inline, routine
 from seqx.kernels.cpu.tiles import pieces, split
 from seqx.kernels.cpu.vector import (
@@ -109,7 +117,7 @@ def pair_queries(queries, units, depth):
             store(own + c * SPAN, paired(load(own + c * SPAN), second, factor))
 
 
-@inline
+@routine
 def _pair_runs(result, first, count, second, second_count, factor):
     for at in range(0, count, LANES):
         pairs = paired(load_first(first + at, count - at), load_first(second + at, second_count - at), factor)
@@ -122,20 +130,20 @@ def pair_block(op, tile, blocks):
     row, group = split(row_and_group, op.groups)
     low, high = visible(op, row, 0, op.queries - 1)
     first, block, half = low + number * BLOCK, block_at(op, tile), pieces(op.depth, 2)
-    (keys, values), count = caches(op, row, group), min(BLOCK, high - first)
-    largest, poison = splat(_TINY), splat(0)
+    count, width, values = min(BLOCK, high - first), op.width, op.scratch + op.depth
     for j in range(count):
-        slot = (first + j) % slots(op)
-        key = keys + slot * op.depth
+        stored = caches(op, row, group, (first + j) % slots(op))
+        key = read(stored[0], op.depth, shorts(op), op.scratch)
         unit = _unit(splat(dot(key, key, op.depth)))
         store_first(block + KEY_UNITS + j, unit, 1)
         _pair_runs(block + KEYS + j * half, key, half, key + half, op.depth - half, 1.0 / unit)
-        for at in range(0, op.width, LANES):
-            x = load_first(values + slot * op.width + at, op.width - at)
-            largest, poison = at_least(largest, abs(x)), poison + x * 0.0
+        copy(values + j * width, read(stored[1], width, shorts(op), values + j * width), width)
+    largest, poison = splat(_TINY), splat(0)
+    for at in range(0, count * width, LANES):
+        x = load_first(values + at, count * width - at)
+        largest, poison = at_least(largest, abs(x)), poison + x * 0.0
     unit = splat(lane_max(largest) + lane_sum(poison)) * (1 / LARGEST_VALUE)
     store(block + VALUE_UNIT, unit)
     for j in range(0, count, 2):
-        own, following = (first + j) % slots(op) * op.width, (first + j + 1) % slots(op) * op.width
-        result, rest = block + values_at(op) + j // 2 * op.width, op.width if j + 1 < count else 0
-        _pair_runs(result, values + own, op.width, values + following, rest, 1.0 / unit)
+        result, own = block + values_at(op) + j // 2 * width, values + j * width
+        _pair_runs(result, own, width, own + width, width if j + 1 < count else 0, 1.0 / unit)

@@ -6,9 +6,10 @@ A group's heads share their keys, so a *reader* is one query in one of those hea
 import numpy as np
 
 from seqx.kernels.cpu.elementary import LOG2_E, exp2, tanh
-from seqx.kernels.cpu.runs import copy, dot, scale
+from seqx.kernels.cpu.runs import copy, dot, prefetch_run, scale
+from seqx.kernels.cpu.softmax_cache import slots
 from seqx.kernels.cpu.target import LANES, inline, routine
-from seqx.kernels.cpu.tiles import LINE, pieces, split
+from seqx.kernels.cpu.tiles import split
 from seqx.kernels.cpu.vector import (
     FLOATS,
     fma,
@@ -31,11 +32,6 @@ FILLED = 2  # the value of `biased` at which the bias can replace a score
 
 
 @inline
-def in_lines(floats):
-    return pieces(floats, LINE) * LINE
-
-
-@inline
 def readers(op):
     return op.queries * (op.heads // op.groups)
 
@@ -45,25 +41,6 @@ def query_and_head(op, group, reader):
     share = op.heads // op.groups
     query, head = split(reader, share)
     return query, group * share + head
-
-
-@inline
-def slots(op):
-    return op.capacity if op.cached else op.keys
-
-
-@inline
-def own_cache_floats(op):
-    """With no cache given, the keys and values are laid out as one, at the start of the shared memory."""
-    return 0 if op.cached else in_lines(op.batch * op.groups * op.keys * (op.depth + op.width))
-
-
-@inline
-def caches(op, row, group):
-    keys = op.present_keys if op.cached else op.shared
-    values = op.present_values if op.cached else op.shared + op.batch * op.groups * op.keys * op.depth
-    first = (row * op.groups + group) * slots(op)
-    return keys + first * op.depth, values + first * op.width
 
 
 @inline
@@ -129,6 +106,9 @@ def prepare_head(op, result, source, step, is_key):
 @routine
 def prepare_queries(op, result, row, group, first, count):
     """result[count, depth] gets the scaled queries of the readers from `first` on."""
+    for i in range(count):
+        query, head = query_and_head(op, group, first + i)
+        prefetch_run(op.q + ((row * op.queries + query) * op.heads + head) * op.depth, op.depth)
     for i in range(count):
         query, head = query_and_head(op, group, first + i)
         step = row * op.queries + query

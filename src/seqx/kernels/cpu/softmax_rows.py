@@ -5,17 +5,15 @@ A tile takes one stretch of the keys for all of a group's readers, and a later p
 
 from seqx.kernels.cpu.matrices import LOG2_LANES
 from seqx.kernels.cpu.runs import add_scaled, copy, dot, fill, prefetch_run, scale
+from seqx.kernels.cpu.softmax_cache import as_is, caches, in_lines, own_cache_floats, read, shorts, slots
 from seqx.kernels.cpu.softmax_parts import (
     BLOCK,
     HIDDEN,
     LOWEST,
     add_biases,
     biases_of,
-    caches,
     cap_scores,
-    in_lines,
     next_block,
-    own_cache_floats,
     prepare_queries,
     query_and_head,
     readers,
@@ -24,7 +22,7 @@ from seqx.kernels.cpu.softmax_parts import (
     write_result,
 )
 from seqx.kernels.cpu.target import LANES, inline, routine
-from seqx.kernels.cpu.tiles import pieces, split
+from seqx.kernels.cpu.tiles import LINE, pieces, split
 from seqx.kernels.cpu.vector import (
     at_least,
     fma,
@@ -43,7 +41,7 @@ from seqx.kernels.cpu.vector import (
 ENOUGH_TILES = 12
 SHORTEST_STRETCH = 2 * BLOCK
 WIDE = 4  # vectors of a result that are summed at once
-TOGETHER = 16  # keys whose values stay in the first cache while every reader takes them
+TOGETHER = 16  # keys that stay in the first cache while every reader takes them
 PEAK, TOTAL, SUMS = 0, 1, 16  # within a reader's part
 
 
@@ -61,7 +59,7 @@ def part_floats(op):
 
 @inline
 def row_scratch_floats(op):
-    return readers(op) * (BLOCK + op.depth + part_floats(op))
+    return readers(op) * (BLOCK + op.depth + part_floats(op)) + LINE + TOGETHER * max(op.depth, op.width)
 
 
 @inline
@@ -93,17 +91,20 @@ def _dots(query, keys, depth):
 
 
 @routine
-def _score(scores, queries, count, keys, steps, depth, upcoming, width):
-    """Also fetches rows of `width`, one for each key, at an even pace."""
-    whole, share = steps & -LANES, pieces(LANES * width, count)
-    for j in range(0, whole, LANES):
+def _score(op, scores, queries, keys, steps, upcoming, spare):
+    """Also fetches as many values, at an even pace."""
+    count, depth, size = readers(op), op.depth, shorts(op)
+    share = pieces(TOGETHER * op.width * size, 2 * count)
+    for first in range(0, steps, TOGETHER):
+        taken = min(TOGETHER, steps - first)
+        floats = read(keys + first * depth * size, taken * depth, size, spare)
         for i in range(count):
-            prefetch_run(upcoming + j * width + i * share, share)
-            store(scores + i * BLOCK + j, _dots(queries + i * depth, keys + j * depth, depth))
-    for j in range(whole, steps):
-        prefetch_run(upcoming + j * width, width)
-        for i in range(count):
-            scores[i * BLOCK + j] = dot(queries + i * depth, keys + j * depth, depth)
+            prefetch_run(as_is(upcoming + first * op.width * size) + i * share, share)
+            result, query = scores + i * BLOCK + first, queries + i * depth
+            for j in range(0, taken & -LANES, LANES):
+                store(result + j, _dots(query, floats + j * depth, depth))
+            for j in range(taken & -LANES, taken):
+                result[j] = dot(query, floats + j * depth, depth)
 
 
 @inline
@@ -119,17 +120,20 @@ def _add_weighted(result, vectors, left, weights, values, steps, width):
 
 
 @routine
-def _mix(parts, stride, weights, count, values, steps, width, upcoming, depth):
-    wide, share = width & -(WIDE * LANES), pieces(TOGETHER * depth, count)
-    for j in range(0, steps, TOGETHER):
-        taken, first = min(TOGETHER, steps - j), values + j * width
+def _mix(op, parts, weights, values, steps, upcoming, spare):
+    """Also fetches as many keys."""
+    count, width, size = readers(op), op.width, shorts(op)
+    wide, share = width & -(WIDE * LANES), pieces(TOGETHER * op.depth * size, 2 * count)
+    for first in range(0, steps, TOGETHER):
+        taken = min(TOGETHER, steps - first)
+        floats = read(values + first * width * size, taken * width, size, spare)
         for i in range(count):
-            prefetch_run(upcoming + j * depth + i * share, share)
-            result, own = parts + i * stride + SUMS, weights + i * BLOCK + j
+            prefetch_run(as_is(upcoming + first * op.depth * size) + i * share, share)
+            result, own = parts + i * part_floats(op) + SUMS, weights + i * BLOCK + first
             for at in range(0, wide, WIDE * LANES):
-                _add_weighted(result + at, WIDE, LANES, own, first + at, taken, width)
+                _add_weighted(result + at, WIDE, LANES, own, floats + at, taken, width)
             for at in range(wide, width, LANES):
-                _add_weighted(result + at, 1, width - at, own, first + at, taken, width)
+                _add_weighted(result + at, 1, width - at, own, floats + at, taken, width)
 
 
 @inline
@@ -160,17 +164,18 @@ def attend_by_rows(op, tile, count):
     low, high = visible(op, row, 0, op.queries - 1)
     length = pieces(pieces(high - low, count), TOGETHER) * TOGETHER
     step, high = low + stretch * length, min(low + (stretch + 1) * length, high)
-    keys, values = caches(op, row, group)
     own, stride = readers(op), part_floats(op)
     scores, parts, queries = op.scratch, op.scratch + own * BLOCK, op.scratch + own * (BLOCK + stride)
-    prefetch_run(keys + next_block(op, step, high)[0] * op.depth, TOGETHER * op.depth)
+    spare = queries + in_lines(own * op.depth)
+    prefetch_run(as_is(caches(op, row, group, step % max(slots(op), 1))[0]), TOGETHER * op.depth)
     prepare_queries(op, queries, row, group, 0, own)
     fill(scores, 0.0, own * (BLOCK + stride))
     for i in range(own):
         parts[i * stride + PEAK] = LOWEST
     while step < high:
         slot, steps = next_block(op, step, high)
-        _score(scores, queries, own, keys + slot * op.depth, steps, op.depth, values + slot * op.width, op.width)
+        keys, values = caches(op, row, group, slot)
+        _score(op, scores, queries, keys, steps, values, spare)
         if op.capped:
             cap_scores(scores, own * BLOCK, op.cap)
         for i in range(own):
@@ -182,8 +187,7 @@ def attend_by_rows(op, tile, count):
             fill(scores + i * BLOCK, HIDDEN, min(first - step, BLOCK))
             fill(scores + i * BLOCK + shown, HIDDEN, BLOCK - shown)
             _weigh(parts + i * stride, scores + i * BLOCK, op.width)
-        upcoming = keys + (slot + steps) * op.depth
-        _mix(parts, stride, scores, own, values + slot * op.width, steps, op.width, upcoming, op.depth)
+        _mix(op, parts, scores, values, steps, keys + steps * op.depth * shorts(op), spare)
         step += steps
     copy(op.shared + own_cache_floats(op) + tile * own * stride, parts, own * stride)
 

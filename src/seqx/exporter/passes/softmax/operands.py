@@ -8,6 +8,7 @@ import torch
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import is_static
 from seqx.exporter.ir.node import Node
+from seqx.exporter.ir.onnx_writer import onnx_type
 from seqx.exporter.passes.masking import Distances, Masking
 from seqx.exporter.passes.pairs import Pairs
 from seqx.exporter.passes.shared_heads import one_of_each
@@ -41,6 +42,7 @@ def operands_of(attention: Attention, node: Node) -> dict[str, Any] | None:
         **norm,
         **{"scale": scores.scale * query_scale * key_scale, "capped": bool(scores.cap), "cap": scores.cap or 0},
         **{"sinks": sinks, "sunk": bool(attention.sinks), "guarded": attention.guarded, "rounded": False},
+        "cache_type": onnx_type(torch.float32).value,
     }
 
 
