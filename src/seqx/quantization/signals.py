@@ -2,6 +2,7 @@
 
 Rotation spreads each input's rounding error over every output. That suits what comes out of a norm, whose channels keep
 their proportions. In a raw signal one band can be a thousand times as loud as the next, and its error then drowns it.
+A small loop's weights are plain too, since a program can run those.
 """
 
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from seqx.parity.probes import is_measure
 from seqx.quantization.layers import Layer, find_layers
 from seqx.quantization.plain import Axes, is_sparse
 from seqx.runtime.manifest import Manifest
+from seqx.runtime.programs.lowerings.quantized import MOST_WEIGHTS_IN_A_LOOP
 
 _NORMS = ("RMSNorm", "LayerNormalization")
 _AXES = {
@@ -38,13 +40,13 @@ def _with_form(layer: Layer, raw: set[ir.Node], reached: set[ir.Node]) -> Layer:
         return layer
     nodes = {node for node, _ in uses}
     sparse = not reached.isdisjoint(nodes) and any(is_sparse(array, axes) for array in layer.arrays)
-    if not sparse and raw.isdisjoint(nodes) and all(node.op_type == "MatMul" for node in nodes):
+    in_cell = layer.size <= MOST_WEIGHTS_IN_A_LOOP and any(node.graph is not layer.weights[0].graph for node in nodes)
+    if not sparse and not in_cell and raw.isdisjoint(nodes) and all(node.op_type == "MatMul" for node in nodes):
         return layer
     floats = sum(array.shape[axes.depth] + axes.count_columns(array) for array in layer.arrays)
-    beats_float16 = 4 * floats < layer.size
-    return replace(
-        layer, plain=axes if beats_float16 else None, packable=layer.packable and beats_float16 and not sparse
-    )
+    if 4 * floats >= layer.size:  # its gains and scales would make it larger than in float16
+        return replace(layer, packable=False)
+    return replace(layer, plain=axes, packable=layer.packable and not sparse and not in_cell)
 
 
 def _axes(node: ir.Node, place: int, rank: int) -> Axes | None:

@@ -53,13 +53,15 @@ def _gru(b: Builder, x: Tensor, w: np.ndarray, r: np.ndarray, bias: np.ndarray, 
 
 
 @lowers(*_FROM_PYTORCH, fused=True)
-def fused(b: Builder, node: Node, x: Tensor, *given: Tensor) -> list[Tensor]:
+def in_panels(b: Builder, node: Node, x: Tensor, *given: Tensor) -> list[Tensor]:
+    kind = node.op_type.replace("Quantized", "Fused")
+
     def unpacked(panels: Tensor) -> np.ndarray:
-        by_gate = t.known(panels).transpose(1, 2, 0, 3)[:, _FROM_PYTORCH[node.op_type]]
+        by_gate = t.known(panels).transpose(1, 2, 0, 3)[:, _FROM_PYTORCH[kind]]
         return by_gate.reshape(*by_gate.shape[:2], -1)[..., : node.attributes["hidden"]]
 
     w, r, bias = map(unpacked, given[:3])
-    return (_lstm if node.op_type == "FusedLSTM" else _gru)(b, x, w, r, bias, given[3:])
+    return (_lstm if kind == "FusedLSTM" else _gru)(b, x, w, r, bias, given[3:])
 
 
 @lowers("LSTM", "GRU")
