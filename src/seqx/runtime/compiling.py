@@ -19,6 +19,7 @@ from seqx.runtime.slots import Arrays, BoundSlots
 PROGRAMS_VARIABLE = "SEQX_PROGRAMS"
 
 _SMALL_FILE = 32 << 20  # bytes; in a larger model the products hide what small nodes cost
+_SIGNAL_FILE = 256 << 20  # a model of float inputs has long tensors for its weights, so it still gains from maps
 _WIDEST_STEP = 8  # rows
 _FEWEST_SPARED = 6  # nodes, for a step to be worth a session of its own
 
@@ -29,15 +30,17 @@ class Compiler:
         self._path = file.path.resolve()
         self._identity = self._identify()
         self._is_on = os.environ.get(PROGRAMS_VARIABLE) != "0"
+        takes_floats = any(spec.dtype == "float32" for spec in file.manifest.inputs)
+        self._maps = takes_floats and file.size <= _SIGNAL_FILE
         self._lock = threading.Lock()
         self.steps: dict[int, ort.InferenceSession | None] = {}  # by batch
 
     def general(self) -> Compiled | None:
-        """The graph for any sizes. Only a fixed size leaves stretches to find."""
+        """The graph for any sizes. Without a fixed size, the only stretches to find are element-wise ones."""
         manifest = self._file.manifest
         is_fixed = manifest.step_batch is not None or not manifest.has_axis(BATCH)
         stretches = is_fixed and self._file.size <= _SMALL_FILE
-        return self._compile({}, stretches) if stretches or manifest.unfused else None
+        return self._compile({}, stretches) if stretches or manifest.unfused or self._maps else None
 
     def step(self, batch: int) -> ort.InferenceSession | None:
         """A session for one step of this batch alone, if that would be faster than the general one."""
@@ -55,9 +58,9 @@ class Compiler:
         if not self._is_on or self._identity is None or self._identify() != self._identity:
             return None
         if self._edited:
-            return with_programs(self._edited, self._path.parent, sizes, stretches)
+            return with_programs(self._edited, self._path.parent, sizes, stretches, self._maps)
         with mapped(self._path) as data:
-            return with_programs(data, self._path.parent, sizes, stretches)
+            return with_programs(data, self._path.parent, sizes, stretches, self._maps)
 
     def _identify(self) -> tuple[int, ...] | None:
         """A file that has been replaced since it was loaded may hold other weights."""

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import types
 
-from seqx.kernels.cpu.program_checks import SIZES, entry, first_fault, first_misfit, first_word, record
+from seqx.kernels.cpu.program_checks import ELEMENTS, SIZES, entry, first_fault, first_misfit, first_word, record
 from seqx.kernels.cpu.program_maps import map_whole_runs, reduce_rows, run_planes
 from seqx.kernels.cpu.program_operands import Frame, count, operand
 from seqx.kernels.cpu.program_products import run_product
@@ -23,6 +23,7 @@ from seqx.runtime.programs.instructions import (
     OFFSET,
     ONE,
     OUTER_ROWS,
+    PIECE,
     PITCH,
     SECOND,
     STEPS,
@@ -99,6 +100,15 @@ def _move(op, frame, instruction, step, outer, inner):
 
 
 @inline
+def _move_pieces(op, frame, instruction, first_row):
+    tensor, piece = _floats_at(entry(op, count(instruction, 0))[0]), op.code[PIECE] + 0
+    for row in range(frame.rows):
+        own, start = frame.scratch + (row * frame.pitch + operand(instruction, 0)[OFFSET]), (first_row + row) * piece
+        source, target = (tensor + start, own) if instruction[0] == Op.LOAD else (own, tensor + start)
+        copy(target, source, min(piece, op.table[ELEMENTS] - start))
+
+
+@inline
 def _execute(op, first_row, rows):
     outer = np.int64(np.uint64(first_row) // np.uint64(_size(op, INNER_ROWS)))
     inner, step = first_row - outer * _size(op, INNER_ROWS), 0
@@ -115,6 +125,8 @@ def _execute(op, first_row, rows):
             reduce_rows(code == Op.SUM_ROWS, frame, instruction)
         elif code < Op.LOAD:
             run_planes(code, frame, instruction)
+        elif code <= Op.STORE and op.code[PIECE]:
+            _move_pieces(op, frame, instruction, first_row)
         elif code <= Op.STORE:
             _move(op, frame, instruction, step, outer, inner)
         elif code == Op.END:

@@ -7,6 +7,7 @@ import numpy as np
 
 from seqx.kernels.cpu.program_operands import LAST, count, operand, stride
 from seqx.kernels.cpu.target import inline, routine
+from seqx.kernels.cpu.tiles import pieces
 from seqx.kernels.cpu.vector import local
 from seqx.runtime.programs.instructions import (
     ADVANCE,
@@ -33,6 +34,7 @@ from seqx.runtime.programs.instructions import (
     OPERANDS,
     OUTER_ROWS,
     OUTPUTS,
+    PIECE,
     PITCH,
     RANK,
     RECORD,
@@ -51,6 +53,7 @@ from seqx.runtime.programs.instructions import (
 
 SOUND = -1  # in place of where a fault is
 SIZES, ENTRIES, ENTRY = 2, 8, 18  # in the table, as bridge/program.c has them
+ELEMENTS = SIZES + SYMBOLS  # of each tensor, for a program of pieces
 _MOST_ELEMENTS, _LEVELS = 2.0**48, MOST_DEPTH + 1
 _DENSE = np.array([DENSE.get(code, -1) for code in range(Op.LOAD)])  # type: ignore[call-overload]
 
@@ -122,6 +125,8 @@ def _move_is_sound(op, instruction, has_step):
     if not _within(tensor, 0, inputs + op.code[OUTPUTS] - 1) or (tensor < inputs) != (instruction[0] == Op.LOAD):
         return False
     fields = record(op, tensor)
+    if op.code[PIECE] and op.code[PIECE] != fields[AFTER]:
+        return False
     fits = _within(offset, 0, op.code[PITCH] - fields[BEFORE] * fields[BETWEEN] * fields[AFTER])
     return fits and (has_step or (fields[FIRST] != STEPS and fields[SECOND] != STEPS))
 
@@ -130,7 +135,7 @@ def _move_is_sound(op, instruction, has_step):
 def first_fault(op):
     """The word at which an unsound part of the code begins."""
     code = op.code
-    if op.words < HEADER or code[VERSION_AT] != VERSION or min(code[INPUTS], code[OUTPUTS]) < 1:
+    if op.words < HEADER or code[VERSION_AT] != VERSION or min(code[INPUTS], code[OUTPUTS]) < 1 or code[PIECE] < 0:
         return 0
     if not (_within(code[PITCH], 1, MOST_FLOATS) and _within(code[TILE_ROWS], ALL_ROWS, MOST_ROWS)):
         return 0
@@ -165,11 +170,34 @@ def first_fault(op):
 
 
 @inline
+def _first_unlike(op):
+    """`first_misfit` for a program of pieces."""
+    first, elements = entry(op, 0), 1
+    if first[1] > MOST_RANK or op.code[TILE_ROWS] == ALL_ROWS:
+        return 0
+    for tensor in range(1, op.code[INPUTS] + op.code[OUTPUTS]):
+        given = entry(op, tensor)
+        for word in range(1, 2 + first[1]):
+            if tensor >= op.code[INPUTS]:
+                given[word] = first[word]
+            elif given[word] != first[word]:
+                return tensor
+    for axis in range(first[1]):
+        elements *= first[2 + axis]
+    for symbol in range(SYMBOLS):
+        op.table[SIZES + symbol] = pieces(elements, op.code[PIECE]) if symbol == OUTER_ROWS else 1
+    op.table[ELEMENTS] = elements
+    return SOUND
+
+
+@inline
 def first_misfit(op):
     """The tensor whose shape does not fit. Else the table has the sizes and the outputs' shapes."""
     inputs, sizes = op.code[INPUTS], op.table + SIZES
     if op.table[0] != inputs or op.table[1] != op.code[OUTPUTS]:
         return op.table[0] + op.table[1]
+    if op.code[PIECE]:
+        return _first_unlike(op)
     for symbol in range(SYMBOLS):
         sizes[symbol] = 1 if symbol == ONE else -1
     for tensor in range(inputs + op.code[OUTPUTS]):

@@ -50,7 +50,7 @@ def nanoseconds(steps: Sequence[Step]) -> float:
     return sum(step.count * nanoseconds(step.body) if step.op >= Op.LOOP else own(step) for step in steps)
 
 
-def assemble(steps: list[Step], sized_by: Sequence[Port] = ()) -> Program:
+def assemble(steps: list[Step], sized_by: Sequence[Port] = (), piece: int = 0) -> Program:
     """`sized_by` are inputs that may be unused, for any size that the others do not give."""
     simplify(steps)
     inputs, outputs = _ports(steps, Op.LOAD), _ports(steps, Op.STORE)
@@ -77,7 +77,7 @@ def assemble(steps: list[Step], sized_by: Sequence[Port] = ()) -> Program:
         if list(meeting) != rows:
             raise Unsupported("it reduces over one of two kinds of rows")
         tile_rows = code.ALL_ROWS
-    header = [code.VERSION, len(inputs), len(outputs), pitch, tile_rows, min(int(nanoseconds(steps)), 2**30)]
+    header = [code.VERSION, len(inputs), len(outputs), pitch, tile_rows, min(int(nanoseconds(steps)), 2**30), piece]
     records = [word for port in inputs + outputs for word in _record(port.shape, numbers)]
     words = np.array([*header, *records, *itertools.chain(*instructions)], np.int32)
     return Program(words, assembler.pool.values(), tuple(inputs), tuple(outputs))

@@ -11,7 +11,8 @@ MOST_RANK, MOST_DEPTH, MOST_ROWS = 8, 4, 8  # of a tensor, of nested loops, and 
 MOST_COUNT, MOST_FLOATS = 1 << 24, 1 << 26  # along one axis; in a row's scratch memory
 
 # The header. PITCH is the floats of scratch memory for each row, and NANOSECONDS the time of one step of one row.
-VERSION_AT, INPUTS, OUTPUTS, PITCH, TILE_ROWS, NANOSECONDS, HEADER = range(7)
+# If PIECE is not 0, all tensors have any one shape, and a row is that many of their floats, or what is left of them.
+VERSION_AT, INPUTS, OUTPUTS, PITCH, TILE_ROWS, NANOSECONDS, PIECE, HEADER = range(8)
 ALL_ROWS = 0  # as TILE_ROWS, for a program whose rows meet
 
 # Sizes that only a call knows. A program may have two axes of rows.

@@ -1,8 +1,9 @@
 """Chooses what becomes a program: each Scan, and each stretch of small nodes whose shapes are fixed."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from seqx.runtime.programs.graph import Graph, Node, read_tensor
 from seqx.runtime.programs.instructions import PITCH, Op
 from seqx.runtime.programs.lowerings.loops import carry_count, scan_body
 from seqx.runtime.programs.lowerings.registry import UNKNOWN, has_lowering, lower
+from seqx.runtime.programs.maps import compile_map, grouped
 from seqx.runtime.programs.steps import Step
 from seqx.runtime.programs.tensors import BOOL, FLOAT, Tensor, Unsupported
 
@@ -73,6 +75,24 @@ class Planner:
             stretch = self._attempt(small, lambda: self._stretch(small, outputs)) if outputs else None  # noqa: B023
             planned += [stretch] if stretch else map(self._alone, small)
         return planned
+
+    def with_maps(self, planned: list[Node | Replacement]) -> list[Node | Replacement]:
+        """The plan with programs for the element-wise stretches that it has left, whatever their sizes."""
+
+        def needs(part: Node | Replacement) -> list[str]:
+            return part.needs if isinstance(part, Node) else [port.name for port in part.program.inputs]
+
+        reads = Counter([*self.graph.outputs, *(name for part in planned for name in needs(part))])
+        found: list[Node | Replacement] = []
+        for part in grouped(planned, needs, self._fact):
+            if isinstance(part, list):
+                within = Counter(name for node in part for name in node.needs)
+                outputs = [name for node in part for name in node.outputs if reads[name] > within[name]]
+                stretch = self._attempt(part, partial(compile_map, part, outputs, self._fact))
+                found += [stretch] if stretch else part
+            else:
+                found.append(part)
+        return found
 
     def _fact(self, name: str) -> Tensor:
         if name not in self._facts:

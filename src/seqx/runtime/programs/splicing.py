@@ -34,17 +34,19 @@ class _Entry:
     is_node: bool = True
 
 
-def with_programs(data: Data, folder: Path, sizes: Mapping[str, int], stretches: bool = True) -> Compiled | None:
+def with_programs(
+    data: Data, folder: Path, sizes: Mapping[str, int], stretches: bool = True, maps: bool = False
+) -> Compiled | None:
     """None if nothing in the model becomes a program. With `sizes`, the result must be run at no others."""
     try:
         (field,) = proto.in_graph(data)
-        return _spliced(Planner(Graph(Source(data, folder, sizes), field), stretches))
+        return _spliced(Planner(Graph(Source(data, folder, sizes), field), stretches), maps)
     except (*DECLINED, RecursionError):
         return None
 
 
-def _spliced(planner: Planner) -> Compiled | None:
-    graph, planned = planner.graph, planner.plan()
+def _spliced(planner: Planner, maps: bool) -> Compiled | None:
+    graph, planned = planner.graph, planner.with_maps(planner.plan()) if maps else planner.plan()
     data, field = graph.source.data, graph.field
     programs = sum(isinstance(part, Replacement) for part in planned)
     if not programs:
