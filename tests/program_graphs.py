@@ -77,6 +77,7 @@ class Draft:
     def grow(self, count):
         moves = [self.unary, self.binary, self.binary, self.multiply_add, self.product, self.product, self.reduce]
         moves += [self.normalize, self.transpose, self.cut, self.join, self.regroup, self.choose, self.pad, self.loop]
+        moves += [self.siblings]
         for _ in range(count):
             x = self.pick(self.values[-3:] if self.rng.random() < 0.6 else self.values)
             fixed = [axis for axis, size in enumerate(self.shapes[x]) if size != BATCH]
@@ -125,6 +126,12 @@ class Draft:
         groups = [1 if size == BATCH else size for size in shape[:-2]][-1:] if self.rng.random() < 0.4 else []
         y = self.node("MatMul", [x, self.weight([*groups, shape[-1], width], shape[-1] ** -0.5)], [*shape[:-1], width])
         return self.node("Add", [y, self.partner(self.shapes[y])]) if self.rng.random() < 0.6 else y
+
+    def siblings(self, x, shape, axis):
+        if shape[-1] != BATCH:
+            for width in self.rng.choice(SIZES, 3).tolist():
+                y = self.node("MatMul", [x, self.weight([shape[-1], width], shape[-1] ** -0.5)], [*shape[:-1], width])
+                self.values.append(self.node("Add", [y, self.weight([width])]))
 
     def reduce(self, x, shape, axis):
         axes = sorted({axis, int(self.rng.integers(len(shape)))})

@@ -20,7 +20,9 @@ import seqx
 from seqx.cli import execute
 from seqx.deploy import packaging
 from seqx.deploy.packaging import TARGETS, package
+from seqx.kernels.targets import DEVICE_PLATFORMS, host_platform
 from seqx.runtime import engine
+from seqx.runtime.engine import kernel_library
 from seqx.runtime.state import initial_values
 
 
@@ -230,3 +232,15 @@ def test_an_installation_with_no_kernels_works_and_says_so(tmp_path, monkeypatch
 def test_importing_seqx_turns_off_onnx_runtimes_telemetry_before_it_starts():
     code = "import os, sys, seqx; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env={}, capture_output=True, text=True).stdout == "1 False\n"
+
+
+@pytest.mark.skipif(host_platform() not in DEVICE_PLATFORMS, reason="runs the package's library")
+def test_a_linux_package_gives_plain_onnx_runtime_its_loop_as_a_program():
+    folder, options = packaged("shift", host_platform()), onnxruntime.SessionOptions()
+    assert "Program" in op_types(folder / "programs.onnx") and "Scan" not in op_types(folder / "programs.onnx")
+    assert '#define MODEL_FILE "programs.onnx"' in (folder / "model.h").read_text()
+    options.register_custom_ops_library(str(kernel_library()))  # the package's is a copy
+    ids, session = np.array([[1, 2, 3, 4]]), seqx.Session(folder / "model.onnx", kernels=False)
+    feeds = session.engine.feeds([ids], initial_values(session.manifest, 1, 4))
+    plain = onnxruntime.InferenceSession(folder / "programs.onnx", options, ["CPUExecutionProvider"])
+    assert_close(plain.run(None, feeds)[0], session.run(ids))

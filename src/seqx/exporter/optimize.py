@@ -18,6 +18,7 @@ from seqx.exporter.passes.fuse_stick_breaking import fuse_stick_breaking
 from seqx.exporter.passes.hoist import hoist, wide_recurrences
 from seqx.exporter.passes.lift_networks import lift_networks
 from seqx.exporter.passes.settle_layout import settle_layout
+from seqx.exporter.passes.split_joined_inputs import split_joined_inputs
 from seqx.exporter.passes.split_projections import split_projections
 from seqx.exporter.passes.trim_padding import trim_padding
 from seqx.exporter.stages import run, run_all
@@ -31,6 +32,7 @@ def optimize(graph: Graph, kernels: bool) -> Graph:
     )
     if kernels:
         graph = run_all(graph, fuse_weights, fuse_conv)
+    graph = run(split_joined_inputs, graph)
 
     def open_loops(stay_whole: set[Body]) -> Graph:
         opened = run(settle_layout, run(hoist, graph, stay_whole))

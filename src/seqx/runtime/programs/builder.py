@@ -15,7 +15,7 @@ Operand = Tensor | float
 Body = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 # Rough cycles, which only have to rank the choices.
-_LINE_CYCLES, _LATENCY_CYCLES, _LANE_SUM_CYCLES, _STRIDED_CYCLES = 3, 4, 8, 0.7
+_LINE_CYCLES, _LATENCY_CYCLES, _LANE_SUM_CYCLES, _STRIDED_CYCLES = 3, 4, 16, 0.7
 
 
 class Builder:
@@ -41,10 +41,10 @@ class Builder:
         return x
 
     def store(self, name: str, x: Tensor) -> None:
-        if x.dtype not in (FLOAT, BOOL) or not x.size:
+        if x.dtype not in (FLOAT, BOOL, t.COUNT) or not x.size:
             raise Unsupported(f"it gives {x.size} of {x.dtype}")
         x = x if t.is_dense(x) and not x.is_constant and not x.advance else self.copy(x)
-        self.steps.append(Step(Op.STORE, [x], name=name))
+        self.steps.append(Step(Op.STORE, [t.retyped(x, (x.dtype.metadata or {}).get("type", x.dtype))], name=name))
 
     def assign(self, target: Tensor, x: Operand) -> None:
         x = t.broadcast(_tensor(x), target.shape)
@@ -77,7 +77,7 @@ class Builder:
         model = max(parts, key=lambda part: (not part.is_constant, part.size))
         shape, start = list(model.shape), 0
         shape[axis] = sum(part.shape[axis] for part in parts)
-        result = t.empty(shape, model.dtype, _order(model, shape))
+        result = t.empty(shape, t.shared_type(parts), _order(model, shape))
         for part in parts:
             self.assign(t.narrow(result, axis, start, start := start + part.shape[axis]), part)
         return result
@@ -87,7 +87,9 @@ class Builder:
         shape = t.common_shape(*(x.shape for x in given))
         given = [t.broadcast(x, shape) for x in given]
         varying = [x for x in given if not x.is_constant]
-        orders = list(dict.fromkeys([*map(_order, varying), _order(t.empty(shape))]))
+        orders = list(
+            dict.fromkeys(map(_order, [*(x for x in varying if t.unbroadcast(x) == x), t.empty(shape), *varying]))
+        )
         order = min(orders, key=lambda order: _map_cycles(order, varying)) if orders[1:] and varying else orders[0]
         result = t.empty(shape, dtype, order)
         self.emit(op, [self._runs(t.transpose(x, order)) for x in (result, *given)])
@@ -144,6 +146,8 @@ class Builder:
     ) -> list[Tensor]:
         if self.depth == MOST_DEPTH:
             raise Unsupported("its loops are nested too deeply")
+        if any(x.dtype.names for x in initial):
+            raise Unsupported("what is known of a carry's first value may not hold for the next")
         carries = [self.copy(x) for x in initial]
         held: set[Buffer] = {carry.buffer for carry in carries}
         self.steps.append(loop)
@@ -239,7 +243,8 @@ def _tensor(x: Operand) -> Tensor:
 
 def _numeric(x: Operand) -> Tensor:
     if (x := _tensor(x)).dtype not in (FLOAT, BOOL):
-        raise Unsupported(f"it computes in {x.dtype}")
+        kind = "integers" if x.dtype == t.COUNT else "float64" if x.dtype.names else x.dtype
+        raise Unsupported(f"it computes in {kind}")
     return x
 
 

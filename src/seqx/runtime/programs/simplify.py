@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from seqx.runtime.programs import tensors as t
-from seqx.runtime.programs.instructions import Op
+from seqx.runtime.programs.instructions import RUN, Op
 from seqx.runtime.programs.steps import Step, walk
 from seqx.runtime.programs.tensors import Buffer, Tensor
 
@@ -22,6 +22,7 @@ def simplify(steps: list[Step]) -> None:
     _drop_unused(steps)
     _Joiner(steps).join(steps)
     _drop_unused(steps)
+    _share_left_sides(steps)
     _write_in_place(steps)
 
 
@@ -114,6 +115,45 @@ class _Joiner:
             step.op, step.operands = Op.SIGMOID, [_seen_as(result, view), x]
 
 
+def _share_left_sides(steps: list[Step]) -> None:
+    """Products of one vector by several weights become one, whose sums hide each other's latency."""
+    every = list(walk(steps))
+    writes = Counter(x.buffer for step in every for x in step.written)
+    homes: dict[Buffer, Tensor] = {}
+    for level in [steps, *(step.body for step in every if step.body)]:
+        groups: dict[Tensor, list[Step]] = defaultdict(list)
+        for step in level:
+            if step.op is Op.PRODUCT:
+                result, left, weight, bias = step.operands
+                is_single = result.size == result.shape[-2] * result.buffer.size and writes[result.buffer] == 1
+                if is_single and result.buffer.size == result.shape[-1] and weight.is_constant and bias.is_constant:
+                    groups[left.at(left.shape[-2:-1], left.strides[-2:-1])].append(step)
+        for left, (first, *others) in groups.items():
+            if others:
+                homes |= _side_by_side(left, first, others)
+                level[:] = [step for step in level if step not in others]
+    for step in every:
+        step.operands = [_moved(x, homes[x.buffer]) if x.buffer in homes else x for x in step.operands]
+
+
+def _side_by_side(left: Tensor, first: Step, others: list[Step]) -> dict[Buffer, Tensor]:
+    """Makes the first do the work of all. Gives the place of each one's result."""
+    group = [first, *others]
+    weights, biases = (
+        [np.pad(part, [(0, 0), (0, -part.shape[1] % RUN)]) for part in parts]
+        for parts in ([t.known(step.operands[i]).reshape(left.size, -1) for step in group] for i in (2, 3))
+    )
+    weight, bias = t.constant(np.hstack(weights)), t.constant(np.hstack([part[0] for part in biases]))
+    result, starts = t.empty(bias.shape), np.cumsum([0, *(part.shape[1] for part in weights)]).tolist()
+    homes = {step.operands[0].buffer: t.narrow(result, 0, at, None) for step, at in zip(group, starts, strict=False)}
+    first.operands = [t.broadcast(x, weight.shape) for x in (result, t.unsqueeze(left, 1), weight, bias)]
+    return homes
+
+
+def _moved(x: Tensor, home: Tensor) -> Tensor:
+    return replace(x, buffer=home.buffer, offset=x.offset + home.offset)
+
+
 def _write_in_place(steps: list[Step]) -> None:
     """Where a whole buffer is copied into a run of another, it is made that run."""
     uses: dict[Buffer, list[Step]] = defaultdict(list)
@@ -144,12 +184,7 @@ def _write_in_place(steps: list[Step]) -> None:
                 continue
             level.remove(step)
             for user in users:
-                user.operands = [
-                    replace(x, buffer=target.buffer, offset=x.offset + target.offset)
-                    if x.buffer is source.buffer
-                    else x
-                    for x in user.operands
-                ]
+                user.operands = [_moved(x, target) if x.buffer is source.buffer else x for x in user.operands]
             uses[target.buffer] = [user for user in dict.fromkeys(uses[target.buffer] + users) if user is not step]
 
     visit(steps)

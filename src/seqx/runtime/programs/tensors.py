@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 FLOAT, BOOL = np.dtype(np.float32), np.dtype(np.bool_)
-COUNT = np.dtype([("count", FLOAT)])  # integers that come of counting truths, and so are exact as floats
+COUNT = np.dtype([("count", FLOAT)])  # integers from 0 that a program has made, and so are exact as floats
 
 
 class Unsupported(Exception):
@@ -121,6 +121,32 @@ def is_dense(x: Tensor) -> bool:
 
 def retyped(x: Tensor, dtype: np.dtype) -> Tensor:
     return replace(x, dtype=dtype)
+
+
+def count_type(dtype: np.dtype, largest: float = math.inf) -> np.dtype:
+    """COUNT, with the graph's own type and a bound."""
+    return np.dtype(COUNT, metadata={"type": dtype, "largest": largest})
+
+
+def largest_count(x: Tensor) -> float:
+    return x.dtype.metadata["largest"] if x.dtype.metadata else math.inf
+
+
+def counted(x: Tensor) -> Tensor:
+    """A constant of small integers from 0 as COUNT, and anything else as it is."""
+    values = unbroadcast(x).array if x.dtype.kind == "i" and x.size else None
+    if values is None or not 0 <= values.min() <= values.max() < 1 << 24:
+        return x
+    return retyped(x, count_type(x.dtype, int(values.max())))
+
+
+def shared_type(parts: Sequence[Tensor]) -> np.dtype:
+    """Of a value that takes its elements from all of these."""
+    if all(x.dtype != COUNT for x in parts):
+        return next((x.dtype for x in parts if not x.is_constant), parts[0].dtype)
+    if any(x.dtype.metadata is None for x in map(counted, parts)):
+        raise Unsupported("it mixes integers that are exact as floats with others")
+    return count_type(counted(parts[0]).dtype.metadata["type"], max(largest_count(counted(x)) for x in parts))  # type: ignore[index]
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:

@@ -7,7 +7,7 @@ from seqx.runtime.programs import tensors as t
 from seqx.runtime.programs.builder import Builder
 from seqx.runtime.programs.graph import Node
 from seqx.runtime.programs.instructions import Op
-from seqx.runtime.programs.lowerings.elementwise import negated
+from seqx.runtime.programs.lowerings.elementwise import as_floats, negated
 from seqx.runtime.programs.lowerings.registry import lowers
 from seqx.runtime.programs.tensors import Tensor, Unsupported
 
@@ -64,7 +64,8 @@ def reduce(b: Builder, node: Node, x: Tensor, given: Tensor | None = None) -> Te
     if node.op_type == "ReduceSum" and x.is_constant and x.dtype.kind == "i":
         result = t.constant(t.known(x).sum(tuple(axes), keepdims=True), x.dtype)
     elif x.dtype == t.FLOAT or (x.dtype == t.COUNT and node.op_type in ("ReduceSum", "ReduceMax", "ReduceMin")):
-        result = t.retyped(_REDUCTIONS[node.op_type](b, t.retyped(x, t.FLOAT), axes), x.dtype)
+        result = _REDUCTIONS[node.op_type](b, as_floats(x), axes)
+        result = t.retyped(result, t.count_type(x.dtype.metadata["type"])) if x.dtype.metadata else result
     else:
         raise Unsupported(f"it reduces {x.dtype}")
     for axis in [] if node.attributes.get("keepdims", 1) else axes[::-1]:

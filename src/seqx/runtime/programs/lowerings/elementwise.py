@@ -34,6 +34,10 @@ for _name, _op in {"Max": Op.MAX, "Min": Op.MIN, "Sum": Op.ADD}.items():
     lowers(_name)(_chained(_op))
 
 
+def as_floats(x: Tensor) -> Tensor:
+    return t.retyped(x, FLOAT) if x.dtype == COUNT else x
+
+
 def negated(b: Builder, x: Tensor) -> Tensor:
     return b.map(Op.MUL, x, -1.0)
 
@@ -81,14 +85,14 @@ lowers("IsNaN")(lambda b, node, x: _not(b, b.map(Op.EQUAL, x, x)))
 @lowers("Less", "LessOrEqual", "Equal", "Greater", "GreaterOrEqual")
 def compare(b: Builder, node: Node, x: Tensor, y: Tensor) -> Tensor:
     if COUNT in (x.dtype, y.dtype):
-        x, y = (t.retyped(z, FLOAT) if z.dtype == COUNT else t.constant(t.known(z), FLOAT) for z in (x, y))
+        x, y = (as_floats(z) if z.dtype == COUNT else t.constant(t.known(z), FLOAT) for z in (x, y))
     op = Op.EQUAL if node.op_type == "Equal" else Op.LESS_OR_EQUAL if node.op_type.endswith("Equal") else Op.LESS
     return b.map(op, *((y, x) if node.op_type.startswith("Greater") else (x, y)), dtype=BOOL)
 
 
 @lowers("Where")
 def where(b: Builder, node: Node, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return b.map(Op.WHERE, condition, x, y, dtype=x.dtype)
+    return b.map(Op.WHERE, condition, as_floats(t.counted(x)), as_floats(t.counted(y)), dtype=t.shared_type([x, y]))
 
 
 @lowers("IsInf")
@@ -116,7 +120,7 @@ def cast(b: Builder, node: Node, x: Tensor) -> Tensor:
     if dtype == x.dtype or (dtype == FLOAT and not x.is_constant):
         return t.retyped(x, dtype)
     if x.dtype in (BOOL, COUNT) and dtype in (np.int32, np.int64):
-        return t.retyped(x, COUNT)
+        return t.retyped(x, t.count_type(dtype, 1 if x.dtype == BOOL else t.largest_count(x)))
     if dtype == BOOL and (x.dtype.kind in "iu" or x.dtype in (FLOAT, COUNT)):
         return _not(b, b.map(Op.EQUAL, t.retyped(x, FLOAT), 0.0))
     if (dtype, x.dtype) == (np.float64, FLOAT):

@@ -7,6 +7,7 @@ import numpy as np
 from seqx.runtime.programs import tensors as t
 from seqx.runtime.programs.builder import Builder
 from seqx.runtime.programs.graph import Node
+from seqx.runtime.programs.lowerings.indices import gathered
 from seqx.runtime.programs.lowerings.registry import lowers
 from seqx.runtime.programs.tensors import Tensor, Unsupported
 
@@ -99,6 +100,8 @@ def picked(b: Builder, x: Tensor, axis: int, places: list[int]) -> Tensor:
 @lowers("Gather")
 def gather(b: Builder, node: Node, x: Tensor, indices: Tensor) -> Tensor:
     axis = node.attributes.get("axis", 0) % x.rank
+    if not indices.is_constant:
+        return gathered(b, x, indices, axis)
     length = x.shape[axis] + 0
     if not all(-length <= index < length for index in t.integers(indices)):
         raise Unsupported("an index lies outside its table, which must be an error")
@@ -123,7 +126,7 @@ def pad(
                 t.broadcast(fill, (*x.shape[: axis % x.rank], n, *x.shape[axis % x.rank + 1 :]))
                 for n in (before, after)
             ]
-            x = t.retyped(b.concat([sides[0], x, sides[1]], axis), x.dtype)
+            x = b.concat([sides[0], x, sides[1]], axis)
         elif before + after:
             x = picked(b, x, axis, np.pad(np.arange(x.shape[axis] + 0), (before, after), mode).tolist())
     return x
