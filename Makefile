@@ -32,11 +32,14 @@ test-edge: .venv/installed
 test-gpu:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu
 
-# llama.cpp is built from source, for this CPU. mobius is one more peer, if it installs.
+# llama.cpp is built from source, for this CPU. mobius and onnxruntime-genai are peers if they install.
+# The latter would bring a second ONNX Runtime, which overwrites the first.
 .venv/peers: .venv/installed
 	$(BIN)/pip install --quiet --no-binary llama-cpp-python --editable '.[bench]'
 	-$(BIN)/pip install --quiet mobius-onnx
+	-$(BIN)/pip install --quiet --no-deps onnxruntime-genai
 	touch $@
 
+# For example: make bench OPTIONS='--models smollm2 lfm2'
 bench: .venv/peers
-	$(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/peers.py $(OPTIONS)

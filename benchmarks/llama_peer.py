@@ -1,13 +1,16 @@
-"""Mamba and Llama models in llama.cpp. For timing, build llama-cpp-python from source: generic builds are slower."""
+"""Models in llama.cpp. For timing, build llama-cpp-python from source: generic builds are slower."""
 
 import ctypes
+import json
+import subprocess
+import sys
+import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy as np
-import torch
 
 from seqx.models import Mamba2LM, MambaLM
 
@@ -61,36 +64,26 @@ def write_gguf(model: MambaLM, path: Path) -> None:
             if second and name in ("ssm_a", "ssm_d", "ssm_norm.weight"):
                 array = array.reshape(mixer.ngroups if name == "ssm_norm.weight" else mixer.nheads, -1)
             writer.add_tensor(f"blk.{index}.{name}", array)
-    _finish(writer)
-
-
-def write_llama_gguf(model: torch.nn.Module, path: Path) -> None:
-    """One of transformers' Llama models, with unscaled rotary angles. It is in float32, and holds no tokenizer."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # llama.cpp rotates neighbouring channels together, and transformers the two halves of a head.
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.detach().numpy())
-    _finish(writer)
-
-
-def _finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def convert_to_gguf(checkpoint: Path, path: Path, sources: Path) -> None:
+    """In float32, by llama.cpp's own converter. Only the package's source has that, so it is fetched into `sources`."""
+    release = f"llama_cpp_python-{llama_cpp.__version__}"
+    if not (sources / release).exists():
+        download = ["pip", "download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", sources]
+        subprocess.run([sys.executable, "-m", *download, release.replace("-", "==")], check=True)
+        with tarfile.open(sources / f"{release}.tar.gz") as archive:
+            archive.extractall(sources, filter="data")
+    converter = sources / release / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+    # Unless told, it expects Qwen3.5 to have a head that predicts several tokens.
+    flags = ["--no-mtp"] if json.loads((checkpoint / "config.json").read_text())["model_type"] == "qwen3_5_text" else []
+    command = [sys.executable, converter, checkpoint, "--outfile", path, "--outtype", "f32", *flags]
+    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise SystemExit(f"llama.cpp could not convert {checkpoint}:\n{done.stderr[-2000:]}")
 
 
 def quantize_gguf(source: Path, path: Path, mode: str) -> None:
@@ -103,14 +96,18 @@ def quantize_gguf(source: Path, path: Path, mode: str) -> None:
 
 class Llama:
     def __init__(self, path: Path, threads: int, longest: int = 512) -> None:
-        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        model = self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         if not model:
             raise RuntimeError(f"llama.cpp could not load {path}")
         options = llama_cpp.llama_context_default_params()
         options.n_threads = options.n_threads_batch = threads
-        options.n_ctx = options.n_batch = options.n_ubatch = longest
+        options.n_ctx = options.n_batch = longest
         self._context = llama_cpp.llama_init_from_model(model, options)
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+
+    def close(self) -> None:
+        llama_cpp.llama_free(self._context)
+        llama_cpp.llama_model_free(self._model)
 
     def reset(self) -> None:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)

@@ -1,28 +1,39 @@
-"""Makes every tool's files from one set of random weights. A file that exists is kept, so the work can be resumed."""
+"""Makes every tool's files from one checkpoint. A file that exists is kept, so the work can be resumed."""
 
 import functools
+import json
 import shutil
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
+from huggingface_hub import snapshot_download
+from peer_models import MODELS, SMOLLM2
 from safetensors.torch import load_file, save_file
 
 import seqx
+from seqx.cli import execute
 from seqx.runtime.files import replacing
 from seqx.sources import SourceOptions, load_source
 
-_COMMON = {"hidden_size": 768, "num_hidden_layers": 24, "tie_word_embeddings": True}
-# As the published models began. With transformers' larger defaults, 24 random layers amplify any rounding a lot.
-_COMMON |= {"initializer_range": 0.02, "rescale_prenorm_residual": True}
-CONFIGS = {
-    "mamba": transformers.MambaConfig(vocab_size=50280, **_COMMON),
-    "mamba2": transformers.Mamba2Config(vocab_size=50288, num_heads=24, head_dim=64, n_groups=1, **_COMMON),
-}
 STOCK_LENGTH = 32  # the stock export unrolls the loop, so its length is fixed, and its size and load time grow with it
+PROBE = np.random.default_rng(0).integers(0, 49000, (1, STOCK_LENGTH))  # ids on which every tool must agree
+_ANY_BUDGET = 1.0  # nats
+_TOKENIZER = ["tokenizer.json", "tokenizer_config.json"]
+
+
+def published(source: str) -> Path:
+    """A folder, or the one that holds a model from the Hugging Face Hub."""
+    return Path(
+        source if Path(source).is_dir() else snapshot_download(source, allow_patterns=["*.json", "*.safetensors"])
+    )
 
 
 class _LastLogits(torch.nn.Module):
@@ -44,13 +55,38 @@ class PeerFiles:
 
     @functools.cached_property
     def checkpoint(self) -> Path:
+        if (config := MODELS[self.name].config) is None:
+            return published(SMOLLM2)
         if not (self.folder / "checkpoint").exists():
             torch.manual_seed(0)
-            model = transformers.AutoModelForCausalLM.from_config(CONFIGS[self.name])
-            model.config.rescale_prenorm_residual = False  # else loading would rescale the weights again
-            model.save_pretrained(self.folder / "partial")
-            (self.folder / "partial").rename(self.folder / "checkpoint")
+            made = transformers.AutoConfig.for_model(MODELS[self.name].kind, tie_word_embeddings=True, **config)
+            model, partial = transformers.AutoModelForCausalLM.from_config(made), self.folder / "partial"
+            model.config.rescale_prenorm_residual = False  # else loading a Mamba would rescale its weights again
+            model.save_pretrained(partial)
+            for name in () if self.is_mamba else _TOKENIZER:
+                shutil.copyfile(published(SMOLLM2) / name, partial / name)
+            if self.name == "granite":  # the peers know its layers by their older names
+                saved = json.loads((partial / "config.json").read_text())
+                saved["layer_types"] = ["attention" if "full" in kind else "mamba" for kind in config["layer_types"]]
+                (partial / "config.json").write_text(json.dumps(saved))
+            partial.rename(self.folder / "checkpoint")
         return self.folder / "checkpoint"
+
+    @property
+    def is_mamba(self) -> bool:
+        return self.name.startswith("mamba")
+
+    def reference(self) -> dict[str, np.ndarray]:
+        """By transformers: the logits after PROBE, and the count of the weights that each token of a prompt meets."""
+
+        def make(path: Path) -> None:
+            model = transformers.AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=torch.float32).eval()
+            with torch.inference_mode():
+                logits = model(torch.from_numpy(PROBE), use_cache=False).logits[0, -1].numpy()
+            layers = (module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear))
+            np.savez(path, logits=logits, weights=sum(layer.weight.numel() for layer in layers))
+
+        return dict(np.load(self._made("reference.npz", make)))
 
     @functools.cached_property
     def model(self) -> torch.nn.Module:
@@ -58,19 +94,43 @@ class PeerFiles:
 
     def onnx(self, mode: str) -> Path:
         def make(path: Path) -> None:
-            if mode == "fp32":
-                seqx.export(self.model, (torch.zeros(2, 8, dtype=torch.long),), path, last_only=True)
-            else:
-                seqx.quantize(self.onnx("fp32"), path, mode, threads=self.threads)
+            if mode != "fp32":
+                # Deep random layers amplify any rounding, and more bits to meet a budget would not be the same width.
+                budget = _ANY_BUDGET if mode == "int4" and MODELS[self.name].config else None
+                seqx.quantize(self.onnx("fp32"), path, mode, budget=budget, threads=self.threads)
+            elif execute(["export", str(self.checkpoint), "-o", str(path), "--last-only"]):
+                raise SystemExit(2)
 
-        return self._made(f"{mode}.onnx", make)
+        return self._made(f"seqx/{mode}.onnx", make)
+
+    def forget_onnx(self) -> None:
+        shutil.rmtree(self.folder / "seqx", ignore_errors=True)
 
     def gguf(self, mode: str) -> Path:
-        from llama_peer import quantize_gguf, write_gguf  # it needs the `bench` extra
+        from llama_peer import convert_to_gguf, quantize_gguf, write_gguf  # it needs the `bench` extra
 
-        if mode == "fp32":
-            return self._made("fp32.gguf", lambda path: write_gguf(self.model, path))
-        return self._made(f"{mode}.gguf", lambda path: quantize_gguf(self.gguf("fp32"), path, mode))
+        def make(path: Path) -> None:
+            if mode != "fp32":
+                quantize_gguf(self.gguf("fp32"), path, mode)
+            elif self.is_mamba:  # these checkpoints have no tokenizer
+                write_gguf(self.model, path)
+            else:
+                convert_to_gguf(self.checkpoint, path, self.folder.parent)
+
+        return self._made(f"{mode}.gguf", make)
+
+    def genai(self, mode: str) -> Path:
+        """The folder that onnxruntime-genai's own model builder makes."""
+
+        def make(path: Path) -> None:
+            with tempfile.TemporaryDirectory() as cache:
+                places = ["-i", self.checkpoint, "-o", path.parent, "-c", cache]
+                options = ["-p", mode, "-e", "cpu", "--extra_options", "prune_lm_head=true", "hf_token=false"]
+                command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *places, *options]
+                if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+                    raise SystemExit(f"onnxruntime-genai could not build {self.name}:\n{done.stderr[-2000:]}")
+
+        return self._made(f"genai-{mode}/genai_config.json", make).parent
 
     def stock(self) -> Path:
         """By the TorchScript-based exporter."""
@@ -102,7 +162,8 @@ class PeerFiles:
     def _made(self, name: str, make: Callable[[Path], None]) -> Path:
         path = self.folder / name
         if not path.exists():
-            print(f"Making {path}", flush=True)
+            began = time.perf_counter()
             with replacing(path) as draft:
                 make(draft)
+            print(f"Made {path} in {time.perf_counter() - began:.0f} s", flush=True)
         return path

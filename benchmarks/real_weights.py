@@ -13,7 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from llama_peer import FORMATS, Llama, quantize_gguf, write_llama_gguf
+from llama_peer import FORMATS, Llama, convert_to_gguf, quantize_gguf
+from peer_files import published
+from peer_models import SMOLLM2
 from timing import print_table
 
 import seqx
@@ -21,7 +23,6 @@ from seqx.cli import execute
 from seqx.parity.perplexity import WINDOW, Window, text_windows
 from seqx.runtime.files import replacing
 from seqx.runtime.text import Tokenizer, read_text, tokenizer_path
-from seqx.sources import load_source
 
 MOST_INT8_RISE = 0.005  # of perplexity
 MOST_INT4_KL = 0.5  # of Q4_0's
@@ -36,7 +37,7 @@ def files(source: str, folder: Path, threads: int) -> Iterator[tuple[str, Path]]
     yield "float32", full
     if not full_gguf.exists():
         with replacing(full_gguf) as draft:
-            write_llama_gguf(load_source(source).model, draft)
+            convert_to_gguf(published(source), draft, folder.parent)
     for mode in ("int8", "int4"):
         if not (path := folder / f"{mode}.gguf").exists():
             with replacing(path) as draft:
@@ -96,7 +97,7 @@ def rows(text: str, figures: dict[str, np.ndarray], sizes: dict[str, int]) -> It
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("texts", type=Path, nargs="+")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one of the Llama type")
+    parser.add_argument("--model", default=SMOLLM2, help="a folder, or a name on the Hugging Face Hub")
     parser.add_argument("--folder", type=Path, help="by default under build/real_weights")
     parser.add_argument("--max-tokens", type=int, default=2048, help="of each text")
     parser.add_argument("--threads", type=int, default=2)

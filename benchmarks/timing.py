@@ -13,8 +13,10 @@ from rich.table import Table
 SETTLE_SECONDS = 0.1
 
 
-def race(rivals: Mapping[str, Callable[[], object]], rounds: int = 5, turn: float = 0.05) -> dict[str, float]:
-    """Each rival's median seconds for a call. In each round it is called for `turn` seconds, and at least once."""
+def race(
+    rivals: Mapping[str, Callable[[], object]], rounds: int = 5, turn: float = 0.05, calls: int = 1
+) -> dict[str, float]:
+    """Each rival's median seconds for a call. A turn lasts for `turn` seconds, and at least `calls` calls."""
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     for call in rivals.values():
         call()
@@ -22,8 +24,8 @@ def race(rivals: Mapping[str, Callable[[], object]], rounds: int = 5, turn: floa
         for name, call in rivals.items():
             time.sleep(SETTLE_SECONDS)
             now = time.perf_counter()
-            end = now + turn
-            while now < end:
+            end, wanted = now + turn, len(samples[name]) + calls
+            while now < end or len(samples[name]) < wanted:
                 call()
                 began, now = now, time.perf_counter()
                 samples[name].append(now - began)
