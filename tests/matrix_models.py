@@ -1,29 +1,38 @@
 """Steps of matrix states as people spell them. Each takes the state and one step's parts, and gives the next and y."""
 
 import random
-from types import SimpleNamespace
 
 import torch
 from torch import einsum
-from torch.nn import functional as F
 
 HEADS, KEYS, VALUES = 2, 4, 4  # square, so that no axis can be told by its size
+NAMES = ("q", "k", "v", "a", "b", "w", "g", "beta")
+
+
+class Parts:
+    """One step's vectors. The decays w and g, and the rate beta, lie between 0 and 1."""
+
+    def __init__(self, values, bonus):
+        self.values, self.u = values, bonus
+
+    def __getattr__(self, name):
+        if name not in NAMES:
+            raise AttributeError(name)
+        part = self.values[:, NAMES.index(name), :, : 1 if name in ("g", "beta") else KEYS]
+        return part + 0.5 if name in ("w", "g", "beta") else part
 
 
 class Mixer(torch.nn.Module):
     def __init__(self, step, first=lambda batch: torch.zeros(batch, HEADS, KEYS, VALUES)):
         super().__init__()
         self.step, self.first = step, first
-        self.parts, self.bonus = torch.nn.Linear(6, HEADS * 7 * KEYS), torch.nn.Parameter(torch.randn(HEADS, KEYS))
+        self.parts, self.bonus = torch.nn.Linear(6, HEADS * 8 * KEYS), torch.nn.Parameter(torch.randn(HEADS, KEYS))
 
     def forward(self, x):
-        q, k, v, w, a, b, gates = self.parts(x).unflatten(-1, (7, HEADS, KEYS)).unbind(2)
-        k, a, b = (F.normalize(part, dim=-1) for part in (k, a, b))
-        parts = {"q": q, "k": k, "v": v, "w": w.sigmoid(), "a": a, "b": b / 4}
-        parts |= {"beta": gates[..., :1].sigmoid(), "g": gates[..., 1:2].sigmoid()}
+        parts = self.parts(x).unflatten(-1, (8, HEADS, KEYS)).sin() / 2
         state, outputs = self.first(x.shape[0]), []
         for t in range(x.shape[1]):
-            state, y = self.step(state, SimpleNamespace(u=self.bonus, **{n: part[:, t] for n, part in parts.items()}))
+            state, y = self.step(state, Parts(parts[:, t], self.bonus))
             outputs.append(y)
         return torch.stack(outputs, 1)
 
@@ -170,8 +179,8 @@ def generated(seed):
         return einsum(f"{order},bhk->bhv", S, key) if spelling == 1 else read(einsum(f"{order}->bhkv", S), key)
 
     def step(past, p):
-        S = past if decay is None else past * 0.75 if decay == "constant" else spread(vars(p)[decay], "bhk") * past
-        erased = vars(p)[rate] * contracted(S if reads_decayed else past, p.k, spellings[0]) / 2
+        S = past if decay is None else past * 0.75 if decay == "constant" else spread(getattr(p, decay), "bhk") * past
+        erased = getattr(p, rate) * contracted(S if reads_decayed else past, p.k, spellings[0]) / 2
         S = product(p.k, p.v - erased if feedback == "k" else p.v, spellings[1]) + S
         S = S - product(p.b, erased, spellings[2]) if feedback == "b" else S
         return S, contracted(past if reads_past else S, p.q, spellings[3])
