@@ -2,9 +2,10 @@
 
 import ctypes
 import io
+import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cache, partial
@@ -18,6 +19,8 @@ from seqx.errors import InputError
 _CUDA = "CUDAExecutionProvider"
 _CACHE_LINE = 64
 _NARROW_MODEL = 1 << 20  # bytes; so small a model has small activations, and feels the cost of each call
+
+Layout = tuple[tuple[int, ...], np.dtype]
 
 
 class Buffer(NamedTuple):
@@ -83,11 +86,16 @@ class Device:
         places = [*inference.get_input_memory_infos(), *inference.get_output_memory_infos()]
         return [value.name for value, place in zip(values, places, strict=True) if not place or place.name != "Cuda"]
 
-    def buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
-        """A new buffer, with undefined contents."""
+    def buffers(self, layouts: Sequence[Layout]) -> list[Buffer]:
+        """New buffers, with undefined contents."""
         if not self.is_gpu:
-            host = _aligned(shape, dtype)
-            return Buffer(ort.OrtValue.ortvalue_from_numpy(host), partial(host.__setitem__, ...), host.copy)
+            return [
+                Buffer(ort.OrtValue.ortvalue_from_numpy(host), partial(host.__setitem__, ...), host.copy)
+                for host in _in_one_block(layouts)
+            ]
+        return [self._on_gpu(*layout) for layout in layouts]
+
+    def _on_gpu(self, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
         value = ort.OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, self.kind, self.index)
         return Buffer(value, lambda array: value.update_inplace(np.ascontiguousarray(array, dtype)), value.numpy)
 
@@ -113,9 +121,13 @@ def _preload_libraries() -> list[str]:
     return re.findall(r"Failed to load (\S+): ", printed.getvalue())
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """NumPy aligns to 16 bytes, so every wide vector load would straddle two cache lines."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % _CACHE_LINE
-    return raw[start : start + size].view(dtype).reshape(shape)
+def _in_one_block(layouts: Sequence[Layout]) -> list[np.ndarray]:
+    """NumPy puts only a large block on huge pages. Each array starts on a cache line, for the sake of wide vectors."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]
+    raw = np.empty(sum(sizes) + _CACHE_LINE * len(sizes), np.uint8)
+    arrays, start, address = [], 0, raw.ctypes.data
+    for (shape, dtype), size in zip(layouts, sizes, strict=True):
+        start += -(address + start) % _CACHE_LINE
+        arrays.append(raw[start : start + size].view(dtype).reshape(shape))
+        start += size
+    return arrays

@@ -25,7 +25,7 @@ OVERWRITERS = {
     "SplitConv": 1,
     "QuantizedMamba": 2,
 }
-LEAST_BYTES = 1 << 18  # two copies of less stay in a core's cache
+LEAST_BYTES = 1 << 20  # two copies of less stay in the processor's caches
 LONGEST_RUN = 128
 _WORKING = 3, 4  # the copies that a run alternates between. They share the owned states.
 

@@ -34,7 +34,7 @@ class BoundSlots:
     ) -> None:
         self._inference, self._manifest, self._device = inference, manifest, device
         self._layout = [(array.shape, array.dtype) for array in state]
-        self._slots = {0: [device.buffer(*layout) for layout in self._layout]}
+        self._slots = {0: device.buffers(self._layout)}
         self.write(state)
         self._batch = batch
         self._step_inputs: list[Buffer] = []
@@ -78,10 +78,9 @@ class BoundSlots:
     def _allocate_step(self) -> None:
         if not self._step_outputs:
             self._step_inputs, self._step_outputs = (
-                [
-                    self._device.buffer(self._manifest.call_shape(spec, self._batch), np.dtype(spec.dtype))
-                    for spec in specs
-                ]
+                self._device.buffers(
+                    [(self._manifest.call_shape(spec, self._batch), np.dtype(spec.dtype)) for spec in specs]
+                )
                 for specs in (self._manifest.inputs, self._manifest.outputs)
             )
             self._writers = list(enumerate(buffer.write for buffer in self._step_inputs))
@@ -108,8 +107,11 @@ class BoundSlots:
     def _copy(self, slot: int) -> list[Buffer]:
         """A slot's buffers, which are made when they are first needed."""
         if slot not in self._slots:
-            parts = zip(self._shared_with(slot), self._layout, strict=True)
-            self._slots[slot] = [shared or self._device.buffer(*layout) for shared, layout in parts]
+            shared = self._shared_with(slot)
+            new = iter(
+                self._device.buffers([layout for old, layout in zip(shared, self._layout, strict=True) if not old])
+            )
+            self._slots[slot] = [old or next(new) for old in shared]
         return self._slots[slot]
 
     def _shared_with(self, slot: int) -> list[Buffer | None]:

@@ -5,7 +5,7 @@ in registers, and the results leave. So memory is walked along its rows, and the
 """
 
 from seqx.kernels.cpu.elementary import LOG2_E, exp2_each, silu_each, softplus_each
-from seqx.kernels.cpu.runs import copy, prefetch_run
+from seqx.kernels.cpu.runs import copy
 from seqx.kernels.cpu.target import LANES, inline
 from seqx.kernels.cpu.tiles import FLOAT_BYTES, LINE, Plan, locate_strip, pieces, strip_width
 from seqx.kernels.cpu.vector import fma, load, load_first, local, prefetch, splat, store, store_first, where
@@ -13,6 +13,7 @@ from seqx.kernels.cpu.vector import fma, load, load_first, local, prefetch, spla
 GROUP = 4  # states, or vectors of channels, worked on side by side
 BLOCK_STEPS = 16
 FEW_STEPS = 4  # over which waiting for the state would take longer than the arithmetic
+AHEAD = 128  # channels of the state asked for before they are needed
 STAGED_FLOATS = 2048  # steps times channels, to stay in the first-level cache
 # Scratch holds these three vectors for each step, then the same for the next vector of channels.
 STEP, DRIVE, RESULT, STAGE = 0, LANES, 2 * LANES, 3 * LANES
@@ -73,21 +74,17 @@ def _advance(op, states, lanes, A, old, new, B, C, staged, steps):
 
 
 @inline
-def _prefetch_states(op, A, old, new, at, count):
-    """A whole group ahead, since that is how long memory takes to answer."""
-    for row in range(GROUP):
-        prefetch_run(A + at + row * op.channels, count)
-        prefetch_run(old + at + row * op.channels, count)
-        prefetch_run(new + at + row * op.channels, count)
-
-
-@inline
 def _advance_strip(op, states, n, A, old, new, t, steps, count, stride):
     B, C, at = op.B + t * op.states + n, op.C + t * op.states + n, n * op.channels
     staged = op.scratch
     for c in range(0, count, LANES):
-        if op.time <= FEW_STEPS and n + states < op.states:
-            _prefetch_states(op, A, old, new, at + states * op.channels + c, LANES)
+        if op.time <= FEW_STEPS:
+            past_the_end = c + AHEAD >= count  # of the strip, which then begins again with the next states
+            ahead = at + c + AHEAD + (states * op.channels - count if past_the_end else 0)
+            for row in range(states):
+                prefetch(A + ahead + row * op.channels)
+                prefetch(old + ahead + row * op.channels)
+                prefetch(new + ahead + row * op.channels)
         _advance(op, states, count - c, A + at + c, old + at + c, new + at + c, B, C, staged, steps)
         staged += stride
 
@@ -123,8 +120,6 @@ def run(op, phase, tile):
         for step in range(steps):
             for c in range(0, count, GROUP * LANES):
                 staged = op.scratch + c // LANES * stride + step * STAGE
-                if done + step == 0:
-                    _prefetch_states(op, A, old, new, c, GROUP * LANES)
                 _stage(op, (t + step) * op.channels + first + c, first + c, count - c, staged, stride)
         for n in range(0, grouped, GROUP):
             if done + steps < op.time:
