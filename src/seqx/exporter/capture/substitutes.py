@@ -87,7 +87,7 @@ class Substitutes:
         ]
         with ExitStack() as stack:
             stack.enter_context(without_shortcuts(model))
-            stack.enter_context(following_vmap(tracer))
+            stack.enter_context(following_vmap(ledger, tracer))
             if self._packs:
                 stack.enter_context(keeping_padding(model, self._namespaces, ledger, tracer))
             for old, new in swaps:

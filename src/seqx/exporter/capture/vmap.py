@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch._functorch import apis
-from torch.utils._pytree import _broadcast_to_and_flatten, tree_flatten, tree_unflatten
+from torch._functorch.vmap import vmap_impl
+from torch.utils._pytree import _broadcast_to_and_flatten, tree_flatten, tree_leaves, tree_unflatten
 
 from seqx.calling.namespaces import assigned
+from seqx.exporter.capture.ledger import Ledger
 from seqx.exporter.capture.loops.lift_loops import lifted
 from seqx.exporter.capture.tracer import Tracer
 from seqx.exporter.ir import build
@@ -24,39 +26,37 @@ _WRITES = "writes into an argument of a function under vmap. Compute a new tenso
 _depth = ContextVar("depth", default=0)  # it names the variables, so that two steps of a loop give the same nodes
 
 
-def following_vmap(tracer: Tracer | None) -> AbstractContextManager[None]:
-    """With no tracer, the cases run one by one, so that the ledger sees the calls that a trace does."""
-    return assigned(vars(apis), "vmap_impl", partial(_mapped, tracer))
+def following_vmap(ledger: Ledger, tracer: Tracer | None) -> AbstractContextManager[None]:
+    """With no tracer, for a real run."""
+    return assigned(vars(apis), "vmap_impl", partial(_traced, tracer) if tracer else partial(_run, ledger))
 
 
-def _mapped(
-    tracer: Tracer | None, function: Any, in_dims: Any, out_dims: Any, _: str, __: Any, /, *args: Any, **options: Any
-) -> Any:
+def _one_case(pick: Callable[[torch.Tensor, int], torch.Tensor], in_dims: Any, args: Any) -> Any:
     values, structure = tree_flatten(args)
     given = zip(values, _broadcast_to_and_flatten(in_dims, structure) or (), strict=True)
-    axes = {place: axis % value.dim() for place, (value, axis) in enumerate(given) if axis is not None}
+    return tree_unflatten([x if axis is None else pick(x, axis % x.dim()) for x, axis in given], structure)
 
-    def on_case(pick: Callable[[torch.Tensor, int], torch.Tensor]) -> Any:
-        case = [pick(value, axes[place]) if place in axes else value for place, value in enumerate(values)]
-        return tree_flatten(function(*tree_unflatten(case, structure), **options))
 
-    if tracer:
-        traced, outer = _AllCases(tracer), _depth.set(_depth.get() + 1)
-        try:
-            firsts, shape = on_case(traced.case)
-        finally:
-            _depth.reset(outer)
-        results = traced.stacked(firsts)
-    else:
-        count = next(values[place].shape[axis] for place, axis in axes.items())
-        runs = [on_case(partial(torch.select, index=index)) for index in range(count)]
-        firsts, shape = runs[0]
-        results = [torch.stack(x) if torch.is_tensor(x[0]) else x[0] for x in zip(*(r for r, _ in runs), strict=True)]
-    is_single = shape.is_leaf() and isinstance(out_dims, tuple)
-    wanted = zip(
-        firsts, results, _broadcast_to_and_flatten(out_dims[0] if is_single else out_dims, shape) or (), strict=True
-    )
-    return tree_unflatten([first if axis is None else x.movedim(0, axis) for first, x, axis in wanted], shape)
+def _run(ledger: Ledger, function: Any, in_dims: Any, out_dims: Any, /, *rest: Any, **options: Any) -> Any:
+    """The ledger is shown one case, as in a trace. The values are those of PyTorch's own vmap."""
+    case = function(*_one_case(lambda x, axis: x.select(axis, 0), in_dims, rest[2:]), **options)
+    with ledger.unseen(), assigned(vars(apis), "vmap_impl", vmap_impl):
+        results = vmap_impl(function, in_dims, out_dims, *rest, **options)
+    for first, whole in zip(tree_leaves(case), tree_leaves(results), strict=True):
+        if torch.is_tensor(whole):
+            ledger.largest = max(ledger.largest, ledger.copied(first, whole).numel())
+    return results
+
+
+def _traced(tracer: Tracer, function: Any, in_dims: Any, out_dims: Any, /, *rest: Any, **options: Any) -> Any:
+    cases, outer = _AllCases(tracer), _depth.set(_depth.get() + 1)
+    try:
+        firsts, structure = tree_flatten(function(*_one_case(cases.case, in_dims, rest[2:]), **options))
+    finally:
+        _depth.reset(outer)
+    out_dims = out_dims[0] if structure.is_leaf() and isinstance(out_dims, tuple) else out_dims
+    wanted = zip(firsts, cases.stacked(firsts), _broadcast_to_and_flatten(out_dims, structure) or (), strict=True)
+    return tree_unflatten([first if axis is None else x.movedim(0, axis) for first, x, axis in wanted], structure)
 
 
 class _AllCases:

@@ -6,11 +6,12 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from seqx.idioms.replacements.entry import Candidate, Meaning, Probe, Replacement, noise
+from seqx.idioms.replacements.entry import Candidate, Meaning, Probe, Replacement
 from seqx.idioms.replacements.linear_scan import LINEAR_SCAN
 
 _AXES = (0, 1, 2)
@@ -80,9 +81,8 @@ def _composed(first: Any, second: Any) -> tuple[Tensor, Tensor]:
 
 def _composes(operator: Callable[..., Any], pair: Any) -> bool:
     """An operator of sums and products is a polynomial, which its values at many points in general position settle."""
-    steps = [
-        type(pair)(noise(*x.shape, seed=2 * step + part).to(x.dtype) for part, x in enumerate(pair)) for step in (0, 1)
-    ]
+    draw = np.random.default_rng(0).standard_normal  # PyTorch's generators cannot be used under vmap
+    steps = [type(pair)(torch.from_numpy(draw(x.shape)).to(x.dtype) for x in pair) for _ in range(2)]
     with _Calls() as calls:
         try:
             got = list(operator(*steps))

@@ -97,7 +97,7 @@ def _form(node: Node, args: list[Form]) -> Form:
             return _scaled(_plus(_exp(_scaled(x, 1j)), _exp(_scaled(x, -1j))), 0.5)
         case ops.Sin():
             return _plus(_scaled(_exp(_scaled(x, 1j)), -0.5j), _scaled(_exp(_scaled(x, -1j)), 0.5j))
-        case ops.Pow() if isinstance(x, Tensor) and bool((x.real > 0).all()):
+        case ops.Pow() if node.dtype.is_floating_point and isinstance(x, Tensor) and bool((x.real > 0).all()):
             return _exp(_scaled(y, x.log()))
         case ops.Sum(axes):
             return _summed(_modes(x), axes)
