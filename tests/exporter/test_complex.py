@@ -1,5 +1,7 @@
 """Complex numbers and Fourier transforms against PyTorch. x is [batch, time, 6]."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,11 @@ from torch.nn import functional as F
 
 import seqx
 from seqx.calling.precision import as_pairs
+from seqx.exporter.capture.lowerings import LOWERINGS
+from seqx.exporter.capture.sizes import Sizes
+from seqx.exporter.ir import build
+from seqx.exporter.ir.interpret import evaluate
+from seqx.exporter.ir.node import workspace
 
 W, KERNEL, WINDOW = complex_noise(3, 3), complex_noise(3, 3, 2), torch.hann_window(12) + 0.1
 
@@ -104,6 +111,16 @@ def test_a_transform_across_a_frame_streams(tmp_path):
     manifest = compare(Several(ACROSS_A_FRAME), tmp_path / "m.onnx", noise(2, 9, 6), noise(3, 21, 6))
     assert manifest.streamable and not manifest.states
     assert {"RealFFT", "InverseRealFFT", "ComplexFFT"} <= set(op_types(tmp_path / "m.onnx"))
+
+
+@pytest.mark.parametrize("kind", ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"])
+def test_several_axes_with_any_sizes_and_norm(kind):
+    x = (noise if kind in ("rfft", "ihfft") else complex_noise)(3, 4, 5)
+    options = [{}, {"s": (6, 3), "norm": "ortho"}, {"dim": (2, 0), "norm": "forward"}, {"s": (-1, -1), "dim": (0, 1)}]
+    for name, given in product([f"{kind}2", f"{kind}n"], options):
+        with workspace(), Sizes(2, 8).installed():
+            got = evaluate(LOWERINGS[f"fft_{name}"](build.constant(x), **given))
+        torch.testing.assert_close(got, getattr(fft, name)(x, **given))
 
 
 def test_a_transform_over_time_takes_any_length(tmp_path):

@@ -16,6 +16,7 @@ from op_graphs import open_session
 import seqx
 from seqx.exporter.capture.decompositions import DECOMPOSITIONS
 from seqx.exporter.capture.lowerings import LOWERINGS
+from seqx.exporter.capture.lowerings.fourier import TRANSFORMS
 from seqx.exporter.capture.recorder import Recorder, Way
 from seqx.exporter.emit.onnx_model import OnnxOptions, to_onnx
 from seqx.exporter.emit.torchscript import save_torchscript
@@ -30,6 +31,10 @@ BOUNDS = {torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 REFUSED = dict.fromkeys(DTYPES, ("F.conv",)) | {torch.float32: (), torch.float16: ()}
 ELSEWHERE = {"gru", "lstm", "rnn_tanh", "rnn_relu", "bfloat16"}  # in test_spreading.py and test_plain_python.py
 ELSEWHERE |= {"_grouped_mm", "grouped_mm_fallback"}  # in test_experts.py
+# In test_complex.py. A decomposition may also call one of these on real values.
+COMPLEX = TRANSFORMS | {f"fft_{name}" for name in ("fftfreq", "rfftfreq", "fftshift", "ifftshift")}
+COMPLEX |= {"complex", "real", "imag", "conj", "_conj", "conj_physical", "_conj_physical"}
+COMPLEX |= {"view_as_real", "view_as_complex"}
 
 
 class Calls(torch.nn.Module):
@@ -126,4 +131,4 @@ def test_a_type_that_onnx_runtime_lacks_is_refused(tmp_path):
 def test_every_call_runs_and_every_translation_has_one(folder):
     runs = [results(group, dtype, folder) for group in GROUPS for dtype in DTYPES]
     assert {call for run in runs for call in run[1]} == {*POINTWISE, *MIXING}
-    assert {*LOWERINGS, *DECOMPOSITIONS} - set().union(*(run[3] for run in runs)) == ELSEWHERE
+    assert {*LOWERINGS, *DECOMPOSITIONS} - set().union(COMPLEX, *(run[3] for run in runs)) == ELSEWHERE

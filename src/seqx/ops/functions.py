@@ -145,8 +145,10 @@ def _specialized(node: ir.Node) -> ir.Graph:
 
 def _resolve_branches(body: ir.Graph) -> None:
     while branch := next((node for node in body.all_nodes() if node.op_type == "If"), None):
-        taken = "then_branch" if _evaluate(branch.inputs[0]) else "else_branch"
-        _splice(branch, branch.attributes[taken].as_graph())
+        sides = [branch.attributes[name].as_graph() for name in ("else_branch", "then_branch")]
+        _splice(branch, sides.pop(bool(_evaluate(branch.inputs[0]))))
+        for node in list(sides[0].all_nodes()):
+            node.resize_inputs(0)  # or what only the other side reads would seem to be in use
 
 
 def _evaluate(value: ir.Value | None) -> int:
