@@ -25,7 +25,7 @@ def hoist(graph: Graph, stay_whole: Collection[ops.Body]) -> Graph:
 
     def rule(node: Node) -> Node | None:
         scan = node.as_(ops.Scan)
-        return scan and hoisted(node, scan.body in stay_whole)
+        return hoisted(node, scan.body in stay_whole) if scan else None
 
     return graph.rewrite(rule)
 

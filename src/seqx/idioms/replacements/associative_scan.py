@@ -35,7 +35,7 @@ def for_associative_scan(candidate: Candidate) -> Iterator[Replacement]:
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         _, pair, options = read(args, kwargs)
-        return type(pair)(_scanned(*pair, options.get(axis, 0), options.get("reverse", False)))
+        return type(pair)(_scanned(pair[0], pair[1], options.get(axis, 0), options.get("reverse", False)))
 
     def probes(make: Callable[[int], Any], settings: Any, length: int) -> Iterator[Probe]:
         for probe, (along, reverse) in product(make(length), settings):

@@ -31,14 +31,14 @@ _ROUNDER = 1.5 * 2**23  # adding this rounds a float to a whole number
 
 
 class Work(NamedTuple):
-    count: int  # of complex points
+    points: int  # complex ones
     padded: int  # the count that the passes run on
     gap: int
     first: Any  # two arrays of the tile's own
     second: Any
     roots: Any  # exp(-2 pi i k / padded)
-    half_roots: Any  # exp(-pi i k / count)
-    chirp: Any  # exp(-pi i k^2 / count)
+    half_roots: Any  # exp(-pi i k / points)
+    chirp: Any  # exp(-pi i k^2 / points)
     response: Any  # the transform of the chirp's conjugate
 
 
@@ -112,7 +112,7 @@ def _fill_roots(table, gap, count, order):
 
 @routine
 def fill_tables(work, is_halved):
-    count, padded, gap = work.count, work.padded, work.gap
+    count, padded, gap = work.points, work.padded, work.gap
     _fill_roots(work.roots, gap, padded, padded)
     if is_halved:
         _fill_roots(work.half_roots, gap, count + 1, 2 * count)
@@ -226,7 +226,7 @@ def _passes(work, x, y):
 @routine
 def transform(work):
     """Of the `count` points in the first array. Gives the array that holds the result."""
-    count, padded, gap, x = work.count, work.padded, work.gap, work.first
+    count, padded, gap, x = work.points, work.padded, work.gap, work.first
     if padded == count:
         return _passes(work, x, work.second)
     for at in range(0, count, LANES):
@@ -256,6 +256,6 @@ def real_count(size):
 @inline
 def untangled(work, z, at):
     """Between the transform z of those complex points, with `count + 1` entries, and twice that of the real ones."""
-    here, there = load_pair(z + at, work.gap), load_pair(z + (work.count - at - LANES + 1), work.gap)
+    here, there = load_pair(z + at, work.gap), load_pair(z + (work.points - at - LANES + 1), work.gap)
     there = _reversed(there[0], there[0]), -_reversed(there[1], there[1])
     return plus(plus(here, there), turned_back(times(minus(here, there), load_pair(work.half_roots + at, work.gap))))

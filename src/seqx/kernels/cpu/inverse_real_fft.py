@@ -34,17 +34,17 @@ def run(op, phase, tile):
     gap, spectrum = work.gap, work.second if is_halved(op.size) else work.first
     first, stop = rows_of(work, op.rows, tile)
     for row in range(first, stop):
-        for at in range(0, max(bins, work.count), LANES):
+        for at in range(0, max(bins, work.points), LANES):
             store_pair(spectrum + at, gap, conjugate(load_parts(op.real, op.imag, row * bins + at, bins - at)))
         spectrum[gap] = 0.0
         if is_halved(op.size):
-            spectrum[gap + work.count] = 0.0
-            for at in range(0, work.count, LANES):
+            spectrum[gap + work.points] = 0.0
+            for at in range(0, work.points, LANES):
                 store_pair(work.first + at, gap, untangled(work, spectrum, at))
         else:
             spectrum[0] *= 0.5  # each of the other bins stands for its mirror image too
         z = transform(work)
-        for at in range(0, work.count, LANES):
+        for at in range(0, work.points, LANES):
             if is_halved(op.size):
                 even, odd = conjugate(load_pair(z + at, gap))
                 _put(op, row, 2 * at, interleave_low(even, odd))

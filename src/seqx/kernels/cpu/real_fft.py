@@ -35,14 +35,14 @@ def run(op, phase, tile):
         return
     first, stop = rows_of(work, op.rows, tile)
     for row in range(first, stop):
-        for at in range(0, work.count, LANES):
+        for at in range(0, work.points, LANES):
             if is_halved(op.size):
                 low, high = _windowed(op, row, 2 * at) * 0.5, _windowed(op, row, 2 * at + LANES) * 0.5
                 store_pair(work.first + at, work.gap, (even_lanes(low, high), odd_lanes(low, high)))
             else:
                 store_pair(work.first + at, work.gap, (_windowed(op, row, at), splat(0)))
         z, real, imag = transform(work), op.y + 2 * row * bins, op.y + (2 * row + 1) * bins
-        z[work.count], z[work.gap + work.count] = z[0], z[work.gap]
+        z[work.points], z[work.gap + work.points] = z[0], z[work.gap]
         for at in range(0, bins, LANES):
             value = untangled(work, z, at) if is_halved(op.size) else load_pair(z + at, work.gap)
             store_parts(real, imag, at, value, bins - at)

@@ -80,8 +80,7 @@ def _transforms(
     *others, last = zip(s or [None] * len(axes), axes, strict=True)
     steps = [*(("ifft" if kind.startswith("i") else "fft", *other) for other in others), (kind, *last)]
     for step, size, axis in steps if kind in ("irfft", "hfft") else steps[::-1]:
-        is_kept = size == -1 and step in ("irfft", "hfft")
-        x = _transform(step, x, x.shape[axis] if is_kept else size, axis, norm)
+        x = _transform(step, x, size, axis, norm)
     return x
 
 

@@ -38,7 +38,7 @@ def _as_recurrence(node: Node) -> Node | None:
         if found := _padded_signal(factor, length, size):
             signals.append(found[0])
         scales.append(_number(found[1] if found else factor))
-    if len(signals) != 2 or None in scales or (scale := math.prod(scales)).free_symbols:
+    if len(signals) != 2 or None in scales or (scale := sympy.Mul(*scales)).free_symbols:
         return None
     for x, kernel in (signals, signals[::-1]):
         if modes := real_modes(kernel, length):
@@ -81,7 +81,7 @@ def _number(node: Node) -> Any:
         return sympy.Float(value.real) if value.imag == 0 and math.isfinite(value.real) and value.real else None
     if size := node.as_(ops.Size):
         return size.formula if mentions(size.formula, TIME) else None
-    rules = {ops.Mul: lambda a, b: a * b, ops.Div: lambda a, b: a / b, ops.Sqrt: sympy.sqrt}
+    rules: dict[type, Any] = {ops.Mul: lambda a, b: a * b, ops.Div: lambda a, b: a / b, ops.Sqrt: sympy.sqrt}
     if type(node.op) not in rules or None in (parts := list(map(_number, node.args))):
         return None
-    return rules[type(node.op)](*parts) if node.dtype is not torch.int64 else None  # type: ignore[operator]
+    return rules[type(node.op)](*parts) if node.dtype is not torch.int64 else None

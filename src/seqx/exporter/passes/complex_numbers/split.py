@@ -158,8 +158,8 @@ def _scan(scan: ops.Scan, args: list[Any]) -> Node | list[Any]:
         body.results, {old: Pair(new(), new()) if old.dtype.is_complex else old for old, new in fresh.items()}
     )
     names = ("carries", "items", "fixed", "nexts", "outputs")
-    body = replace(body, **{name: _flat([done[node] for node in getattr(body, name)]) for name in names})
-    node = replace(scan, body=body)(*_flat(args))
+    parts: dict[str, Any] = {name: _flat([done[node] for node in getattr(body, name)]) for name in names}
+    node = replace(scan, body=replace(body, **parts))(*_flat(args))
     results = iter(build.results(node))
     return [Pair(next(results), next(results)) if old.dtype.is_complex else next(results) for old in scan.inner]
 
