@@ -164,6 +164,8 @@ def test_the_file_starts_from_the_state_that_the_model_holds(tmp_path):
     manifest = seqx.export(model, (X[:1, :8],), tmp_path / "m.onnx").manifest
     assert any("reset the model" in note for note in manifest.notes)
     assert_close(seqx.Session(tmp_path / "m.onnx").run(X[:1]), in_calls(model, X[:1], 7))
+    model.state = None
+    assert "reset it first" in seqx.check(tmp_path / "m.onnx", model, quick=True).summary()
 
 
 @pytest.mark.parametrize("first", [(), ((torch.zeros(1, 1, 5), torch.zeros(1, 1, 5)),)], ids=["none", "zeros"])
@@ -175,8 +177,23 @@ def test_a_carried_argument_is_a_state_and_no_input(first, tmp_path):
     assert seqx.check(tmp_path / "m.onnx", model, quick=True).passed
 
 
+def test_a_cache_that_is_filled_in_place_is_carried(tmp_path):
+    class Filling(nn.Module):
+        def forward(self, x, cache=None):
+            level = x.abs().mean(1, keepdim=True)
+            if cache is not None:
+                level = cache["level"] = level + 0.5 * cache.get("level", torch.ones_like(level))
+            return x / level, level
+
+    model, cache = Filling(), {}
+    seqx.export(model, (X[:1, :6], cache), tmp_path / "m.onnx", carry="cache", outputs=["output.0"])
+    assert not cache and seqx.check(tmp_path / "m.onnx", model, quick=True).passed
+    want = torch.cat([model(part, cache)[0] for part in X.split(6, 1)], 1)
+    assert_close(in_chunks(seqx.Session(tmp_path / "m.onnx"), X, [1, 7]), want)
+
+
 def test_call_length_cuts_even_a_model_that_keeps_nothing(tmp_path):
-    model = Keeper(lambda m, x: m.head(x.flatten(1)), head=nn.Linear(24, 2))
+    model = Keeper(lambda m, x: m.head(x.reshape(-1, 24)), head=nn.Linear(24, 2))
     seqx.export(model, (X,), tmp_path / "m.onnx", call_length=6)
     assert_close(seqx.Session(tmp_path / "m.onnx").run(X), in_calls(model, X, 6, torch.stack))
 

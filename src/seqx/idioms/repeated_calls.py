@@ -17,6 +17,29 @@ from seqx.runtime.manifest import BATCH, TIME, Input, Route
 Arguments = Mapping[str, Any]
 
 
+class Series:
+    """Makes one call after another, and hands on the arguments that hold state."""
+
+    def __init__(self, model: nn.Module, calls: Calls, inputs: Sequence[Input], arguments: Arguments) -> None:
+        given, starts = dict(calling.leaves(arguments)), {}
+        rows = [given[spec.route].shape[spec.shape.index(BATCH)] for spec in inputs if BATCH in spec.shape]
+        for start in calls.starts:
+            dtype = torch.get_default_dtype() if start.dtype == "float32" else getattr(torch, start.dtype)
+            shape = [rows[0] if size == BATCH else size for size in start.shape]
+            starts[start.route] = torch.full(shape, start.fill, dtype=dtype, device=given[inputs[0].route].device)
+        empties: dict[str, Any] = {name: {} if kind == "dict" else [] for name, kind in calls.empties}
+        self.model, self.carried = model, calls.carried
+        self.arguments = empties | calling.replace_leaves(dict(arguments), starts)
+        self.state = {name: self.arguments.pop(name) for name, _ in calls.carried if name in self.arguments}
+
+    def next_call(self, inputs: Mapping[Route, Tensor]) -> Any:
+        result = calling.call(self.model, calling.replace_leaves(self.arguments, inputs) | self.state)
+        for name, route in self.carried:
+            if route is not None:
+                self.state[name] = calling.follow(result, route)
+        return result
+
+
 class Caller(nn.Module):
     """Each run starts from the state that the model holds, and leaves it so. `written` is what it writes in place.
 
@@ -44,12 +67,11 @@ class Caller(nn.Module):
     def forward(self, /, **arguments: Any) -> Any:
         calls, given = self.calls, dict(calling.leaves(arguments))
         sequences = {spec.route: spec.shape.index(TIME) for spec in self.inputs if TIME in spec.shape}
-        arguments = with_starts(calls, self.inputs, arguments)
+        series = Series(self.model, calls, self.inputs, arguments)
         outputs: list[list[Tensor]] = [[] for _ in calls.joins]
 
         def call(parts: Mapping[Route, Tensor]) -> None:
-            result = calling.call(self.model, calling.replace_leaves(arguments, parts))
-            arguments.update(handed_on(calls, result))
+            result = series.next_call(parts)
             for join, kept in zip(calls.joins, outputs, strict=True):
                 kept.append(calling.follow(result, join.route).clone())  # the next call may write into it
 
@@ -76,22 +98,6 @@ class Caller(nn.Module):
             return torch.cat(parts, join.axis)
         stacked = torch.stack(parts, join.axis)
         return stacked if join.is_new_axis else stacked.flatten(join.axis, join.axis + 1)
-
-
-def with_starts(calls: Calls, inputs: Sequence[Input], arguments: Arguments) -> dict[str, Any]:
-    """The arguments of the first call."""
-    given = dict(calling.leaves(arguments))
-    rows = [given[spec.route].shape[spec.shape.index(BATCH)] for spec in inputs if BATCH in spec.shape]
-    first, starts = given[inputs[0].route], {}
-    for start in calls.starts:
-        dtype = torch.get_default_dtype() if start.dtype == "float32" else getattr(torch, start.dtype)
-        shape = [rows[0] if size == BATCH else size for size in start.shape]
-        starts[start.route] = torch.full(shape, start.fill, dtype=dtype, device=first.device)
-    return calling.replace_leaves(dict(arguments), starts)
-
-
-def handed_on(calls: Calls, result: Any) -> dict[str, Any]:
-    return {name: calling.follow(result, route) for name, route in calls.carried}
 
 
 def in_frames(steps: Tensor, axis: int, length: int) -> Tensor:

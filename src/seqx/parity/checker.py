@@ -43,9 +43,10 @@ _FLOAT64_NOTE = (
 )
 _NOTHING_FINITE = "the original gives NaN or infinity throughout, which confirms nothing (use trained weights)"
 _UNREPEATABLE_NOTE = (
-    "The original gives another result when it is called again, so it keeps state between calls or draws random "
-    "numbers. Keep the state in a local variable, or pass it in and return it."
+    "The original gives another result when it is called again, so it keeps state between calls outside its "
+    "attributes, or draws random numbers. Keep the state in an attribute, or pass it in and return it."
 )
+_MOVED_ON_NOTE = "The original keeps state. If it has been called since it was exported, reset it first."
 
 
 def check(
@@ -144,6 +145,8 @@ class _Check:
             self._explain_rounding(self.judge)
         if self.original and not self.report.passed and not _repeats(self.original, self.probes[0]):
             self.report.notes.append(_UNREPEATABLE_NOTE)
+        if self.original and not self.report.passed and self.manifest.calls:
+            self.report.notes.append(_MOVED_ON_NOTE)
         if self.original and not quick:  # they say what was substituted, and so what the check was against
             self.report.notes += self.manifest.notes
         return self.report

@@ -91,6 +91,11 @@ class Schedule:
     _failures: list[tuple[int, int, Exception]] = field(default_factory=list)
     _cost: _Cost | None = None  # of the longest probe
 
+    @property
+    def _unit(self) -> int:
+        """The steps in a hop of the file, or in a call of the original."""
+        return max(self.manifest.hop or 1, self.manifest.calls.length if self.manifest.calls else 1)
+
     def run(self, effort: Effort) -> "Schedule":
         for batch, length in effort.short:
             self._probe(batch, length)
@@ -99,8 +104,8 @@ class Schedule:
             lengths |= {context - 1, context, context + 1, 2 * context + 3}
         if (period := self.manifest.length_period) > 1:  # short lengths all fall to the shortest
             lengths |= {self.manifest.min_length + count * period for count in (1, 2)}
-        if (unit := max(self.manifest.hop or 1, self.manifest.calls.length if self.manifest.calls else 1)) > 1:
-            lengths |= {3 * unit + 1, 11 * unit}  # so that state is handed on several times
+        if self._unit > 1:
+            lengths |= {3 * self._unit + 1, 11 * self._unit}  # so that state is handed on several times
         self._climb(sorted({self._within_limits(1, length)[1] for length in lengths}), effort)
         if self._failures:
             batch, length, error = self._failures[0]
@@ -114,13 +119,11 @@ class Schedule:
 
     def add_unusual(self, effort: Effort) -> None:
         """After `run`: fresh inputs with the example's special values, and much larger and smaller ones."""
-        manifest = self.manifest
-        size = self._affordable(*_UNUSUAL_SIZE, effort)
+        manifest, wanted = self.manifest, (_UNUSUAL_SIZE[0], max(_UNUSUAL_SIZE[1], 3 * self._unit))
+        size = self._affordable(*wanted, effort)
         if has_special(manifest):
             self._add(SPECIAL, draw_special(manifest, *size, self.seed))
-        usual = draw(
-            manifest, *self._affordable(*_UNUSUAL_SIZE, replace(effort, seconds=effort.seconds / 5)), self.seed
-        )
+        usual = draw(manifest, *self._affordable(*wanted, replace(effort, seconds=effort.seconds / 5)), self.seed)
         for factor in _FACTORS:
             if inputs := rescaled(manifest, usual, factor):
                 self._add(f"{RESCALED}{factor:g}", inputs, is_rescaled=True)

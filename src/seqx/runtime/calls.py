@@ -30,5 +30,7 @@ class Calls:
     any_multiple: bool = False  # calls of any multiples of that length give what one long call does
     adds_time: bool = False  # the model's inputs have no time axis, and each step of the file is one call
     joins: tuple[Join, ...] = ()
-    carried: tuple[tuple[str, Route], ...] = ()  # each argument that takes a part of the last call's result
+    # Each argument that holds state, with the part of the last result that it takes. With None, it is updated in place.
+    carried: tuple[tuple[str, Route | None], ...] = ()
+    empties: tuple[tuple[str, str], ...] = ()  # those that start as an empty "dict" or "list"
     starts: tuple[Start, ...] = ()

@@ -113,7 +113,12 @@ def _described(captured: Captured, plan: Plan, calls: Calls, why: str) -> Captur
 
 def _plain(text: str) -> str:
     """Without the lines of seqx's own program."""
-    return _OWN_LINE.sub("The series of calls", text).replace("self._modules.model.", "").replace("_modules.", "")
+    return (
+        _OWN_LINE.sub("The series of calls", text)
+        .replace("self._modules.model.", "")
+        .replace("series.state.", "")
+        .replace("_modules.", "")
+    )
 
 
 def _of_length(calls: Calls) -> str:

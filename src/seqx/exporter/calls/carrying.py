@@ -60,19 +60,39 @@ def possible_starts(tensors: Mapping[Route, torch.Tensor], batch: int | None) ->
     return list(dict.fromkeys(guesses))
 
 
-def result_routes(names: Mapping[str, str | None], result: Any) -> tuple[tuple[str, Route], ...]:
-    """By default, an argument takes the output of its own name. In a tuple, the arguments take the last outputs."""
+def differ(first: Any, second: Any) -> bool:
+    a, b = dict(calling.leaves(first)), dict(calling.leaves(second))
+
+    def is_same(x: Any, y: Any) -> bool:
+        return type(x) is type(y) and (torch.equal(x, y) if torch.is_tensor(x) else x == y)
+
+    return a.keys() != b.keys() or not all(is_same(a[route], b[route]) for route in a)
+
+
+def result_routes(
+    names: Mapping[str, str | None], result: Any, updated: Mapping[str, Any]
+) -> tuple[tuple[str, Route | None], ...]:
+    """By default, an argument takes the output of its own name. In a tuple, the arguments take the last outputs.
+
+    One that the call has `updated` in place takes none, unless that output is of its kind.
+    """
     routes = {route[:depth] for route, _ in calling.leaves(result) for depth in range(1, len(route) + 1)}
     by_name = {".".join(map(str, ("output",) * isinstance(route[0], int) + route)): route for route in routes}
     parts = dict.fromkeys(route[:1] for route, _ in calling.leaves(result)) if isinstance(result, tuple | list) else {}
-    in_order, found = [name for part in parts for name, route in by_name.items() if route == part], []
+    in_order = [name for part in parts for name, route in by_name.items() if route == part]
+    found: list[tuple[str, Route | None]] = []
     for place, (name, output) in enumerate(names.items(), len(in_order) - len(names)):
         output = output or (name if name in by_name or place < 1 else in_order[place])
+        candidate = calling.follow(result, by_name[output]) if output in by_name else None
+        if name in updated and not names[name] and type(candidate) is not type(updated[name]):
+            found.append((name, None))
+            continue
         if output not in by_name:
             raise InputError(
                 f"The model has no output {output!r} to hand on as {name!r}. Name one, as in "
                 f"carry={{{name!r}: 'output.1'}} or --carry {name}=output.1. "
-                f"It has: {', '.join(sorted(by_name)) or 'output'}."
+                f"For a cache that it fills in place, give an empty one in the example. "
+                f"Its outputs are: {', '.join(sorted(by_name)) or 'output'}."
             )
         found.append((name, by_name[output]))
     return tuple(found)

@@ -36,8 +36,11 @@ def trying(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def memory_of(model: nn.Module, call: Call, inputs: Sequence[Tensor]) -> Memory:
-    """It matters if a later result is computed from an earlier input, or if the same input gives another result."""
+def memory_of(model: nn.Module, call: Call, inputs: Sequence[Tensor]) -> Memory | None:
+    """None if a call leaves the model as it was.
+
+    It matters if a later result is computed from an earlier input, or if the same input gives another result.
+    """
     with trying(model), _Influence() as influence:
         start, seed = kept_by(model), torch.get_rng_state()
         tensors = {name: [value for value in held if _is_plain_tensor(value)] for name, held in start.items()}
@@ -52,7 +55,7 @@ def memory_of(model: nn.Module, call: Call, inputs: Sequence[Tensor]) -> Memory:
         weights = set(map(id, model.parameters()))
         written = {id(t): t for held in tensors.values() for t in held if influence.wrote(t) and id(t) not in weights}
         if not written and not changed(start, kept_by(model)):
-            return Memory()
+            return None
         outputs([x * 2 if x.is_floating_point() else x for x in inputs], marked=True)
         later, before = outputs(inputs, marked=False), kept_by(model)
         last, after = outputs(inputs, marked=False), kept_by(model)

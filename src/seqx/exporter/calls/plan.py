@@ -14,11 +14,11 @@ from seqx.exporter.calls import carrying
 from seqx.exporter.calls.memory import Call, Memory, agree, memory_of, trying
 from seqx.exporter.capture.location import error_line
 from seqx.exporter.example import Example, TimeAxis
-from seqx.idioms.repeated_calls import Caller, framed, handed_on, in_frames, uneven_cuts, with_starts
+from seqx.idioms.repeated_calls import Caller, Series, framed, in_frames, uneven_cuts
 from seqx.runtime.calls import Calls, Join
 from seqx.runtime.manifest import BATCH, TIME, Route
 
-_TRACED_CALLS = 8
+_TRACED_CALLS, _SHORT = 8, 32
 
 Shapes = dict[Route, torch.Size]
 
@@ -95,32 +95,42 @@ class _Trials:
         """Where the batch lies in the first state shows when the model is called with another batch."""
         own = self._example.size(BATCH)
         guesses = carrying.possible_starts(first_state, own if self._example.varies(BATCH) else None)
-        self.calls, self._rows = Calls(starts=guesses[-1]), own
+        given = self._example.named
+        empties = tuple((name, type(given[name]).__name__) for name in names if given.get(name) in ({}, []))
+        self.calls, self._rows = (
+            Calls(carried=tuple(dict.fromkeys(names).items()), empties=empties, starts=guesses[-1]),
+            own,
+        )
         with trying(self._model):
-            carried = carrying.result_routes(names, self._caller()(self._inputs(self.length)))
+            series, untouched = self._series(), self._series().state
+            result = self._caller(series)(self._inputs(self.length))
+        updated = {name: value for name, value in series.state.items() if carrying.differ(value, untouched[name])}
+        self.calls = replace(self.calls, carried=carrying.result_routes(names, result, updated))
         for starts in guesses[:-1]:
-            self.calls, self._rows = Calls(carried=carried, starts=starts), own + 1
+            self.calls, self._rows = replace(self.calls, starts=starts), own + 1
             with suppress(Exception):
                 self.shapes(2)
-                self._rows = own
-                return
-        self.calls, self._rows = Calls(carried=carried, starts=guesses[-1]), own
+                break
+        else:
+            self.calls = replace(self.calls, starts=guesses[-1])
+        self._rows = own
 
     def memory(self) -> Memory:
-        try:
-            return memory_of(self._model, self._caller(), self._inputs(self.length))
-        except Exception:
-            if self._rows == self._example.size(BATCH):
-                raise
-        self._rows = self._example.size(BATCH)
-        return self.memory()
+        with suppress(Exception):  # most models keep nothing, which a short call shows
+            if self.length > _SHORT and not memory_of(self._model, self._caller(), self._inputs(_SHORT)):
+                return Memory()
+        if self._rows != self._example.size(BATCH):
+            with suppress(Exception):
+                return memory_of(self._model, self._caller(), self._inputs(self.length)) or Memory()
+            self._rows = self._example.size(BATCH)
+        return memory_of(self._model, self._caller(), self._inputs(self.length)) or Memory()
 
-    def shapes(self, count: int, length: int | None = None) -> list[Shapes]:
+    def shapes(self, count: int, length: int | None = None, rows: int | None = None) -> list[Shapes]:
         """Of the outputs of some calls in a row, but for those that are handed on."""
         with trying(self._model):
-            call = self._caller()
-            results = [call(self._inputs(length or self.length)) for _ in range(count)]
-        state = [route for _, route in self.calls.carried]
+            call = self._caller(self._series(rows))
+            results = [call(self._inputs(length or self.length, rows)) for _ in range(count)]
+        state = [route for _, route in self.calls.carried if route is not None]
         return [
             {
                 route: value.shape
@@ -145,13 +155,18 @@ class _Trials:
         spec = next(spec for spec in self._example.inputs if TIME in spec.shape)
         place, behind_batch = spec.shape.index(TIME), int(BATCH in spec.shape[: spec.shape.index(TIME)])
 
+        wider: Shapes = {}
+        with suppress(Exception):
+            (wider,) = self.shapes(1, rows=self._rows + 1)
+
         def join(route: Route, shape: torch.Size) -> Join:
-            fitting = [axis for axis, size in enumerate(shape) if size == self.length and axis >= behind_batch]
-            if place < len(shape) and shape[place] in (1, self.length):
-                fitting = [place] if shape[place] == self.length else [*fitting, place]
-            axis = (growing or {}).get(route)
-            axis = next(iter(fitting), None) if axis is None else axis
-            return Join(route, min(behind_batch, len(shape)), True) if axis is None else Join(route, axis)
+            as_long = [axis for axis, size in enumerate(shape) if size == self.length and axis >= behind_batch]
+            size = shape[place] if place < len(shape) else None
+            axes = [(growing or {}).get(route), *[place] * (size == self.length), *as_long, *[place] * (size == 1)]
+            for axis in axes:
+                if axis is not None and shape[axis] == wider.get(route, shape)[axis]:  # or it holds the rows
+                    return Join(route, axis)
+            return Join(route, min(behind_batch, len(shape)), True)
 
         return tuple(join(route, shape) for route, shape in self.shapes(1)[0].items())
 
@@ -166,20 +181,16 @@ class _Trials:
             return agree(*results)
         return False
 
-    def _inputs(self, length: int) -> list[Tensor]:
-        return [value for _, value in replace(self._example, length=length).tensors(self._rows)]
+    def _inputs(self, length: int, rows: int | None = None) -> list[Tensor]:
+        return [value for _, value in replace(self._example, length=length).tensors(rows or self._rows)]
 
-    def _caller(self) -> Call:
+    def _series(self, rows: int | None = None) -> Series:
+        return Series(self._model, self.calls, self._example.inputs, self._example.arguments(self._inputs(1, rows)))
+
+    def _caller(self, series: Series | None = None) -> Call:
         """A function that makes the next call."""
-        state: dict[str, Any] = {}
-
-        def call(inputs: Sequence[Tensor]) -> Any:
-            arguments = with_starts(self.calls, self._example.inputs, self._example.arguments(inputs))
-            result = calling.call(self._model, arguments | state)
-            state.update(handed_on(self.calls, result))
-            return result
-
-        return call
+        routes, series = [spec.route for spec in self._example.inputs], series or self._series()
+        return lambda inputs: series.next_call(dict(zip(routes, inputs, strict=True)))
 
 
 def _with_time(example: Example) -> Example:
