@@ -50,6 +50,10 @@ def _common(code, a, b, c):
         return where(a < b, a, where(a == a, b, a))
     if code == Op.WHERE:
         return where(a == 0, c, b)
+    if code == Op.LESS:
+        return where(a < b, 1.0, 0.0)
+    if code == Op.EQUAL:
+        return where(a == b, 1.0, 0.0)
     if code == Op.PRELU:
         return where(a < 0, a * b, a)
     if code == Op.EXP:
@@ -65,12 +69,8 @@ def _common(code, a, b, c):
 
 @routine
 def _rare(code, a, b):
-    if code == Op.LESS:
-        return where(a < b, 1.0, 0.0)
     if code == Op.LESS_OR_EQUAL:
         return where(a <= b, 1.0, 0.0)
-    if code == Op.EQUAL:
-        return where(a == b, 1.0, 0.0)
     if code == Op.ABS:
         return abs(a)
     if code == Op.SQRT:
@@ -109,6 +109,12 @@ def _by_opcode(loop):
             loop(Op.DIV.value, given)
         elif code == Op.MAX:
             loop(Op.MAX.value, given)
+        elif code == Op.WHERE:
+            loop(Op.WHERE.value, given)
+        elif code == Op.LESS:
+            loop(Op.LESS.value, given)
+        elif code == Op.EQUAL:
+            loop(Op.EQUAL.value, given)
         elif code == Op.PRELU:
             loop(Op.PRELU.value, given)
         elif code == Op.EXP:
