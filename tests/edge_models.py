@@ -111,12 +111,26 @@ class Centre(torch.nn.Module):
         return x - x.mean(1, keepdim=True)
 
 
+class Codec(torch.nn.Module):
+    """It has a hop, a lead, first calls of set sizes, two rates of output, and an input with no time axis."""
+
+    def __init__(self):
+        super().__init__()
+        self.down = torch.nn.Conv1d(2, 4, 9, 4, 4, padding_mode="reflect")
+        self.gru, self.up = torch.nn.GRU(4, 4, batch_first=True), torch.nn.ConvTranspose1d(4, 2, 8, 4)
+
+    def forward(self, x, gain):
+        codes = self.gru(self.down(x.mT).mT)[0]
+        return self.up(codes.mT)[:, :, 3:] * gain[:, :, None], codes
+
+
 def _attention():
     return GeometricLM(100, 32, 2, positions="rotary")
 
 
 _IDS = (torch.zeros(2, 8, dtype=torch.int64),)
 _SIGNAL = {"time_axis": {"x": ("time", "batch", 6), "gain": ("batch", 6)}, "synthetic": True}
+_SOUND = (torch.linspace(-1, 1, 120).view(2, 30, 2), torch.tensor([[1.0, 2], [-1, 3]]))
 _RECIPES = {
     "ssm": (lambda: SelectiveLM(100, 32, 2), _IDS, {}),
     "mamba": (lambda: MambaLM(100, 128, 1, d_state=4, tie_embeddings=False), _IDS, {}),
@@ -134,6 +148,8 @@ _RECIPES = {
     "shift": (ShiftLM, _IDS, {}),
     "limited": (LimitedLM, _IDS, {}),
     "signal": (Signal, (torch.zeros(8, 2, 6), torch.zeros(2, 6)), _SIGNAL),
+    "codec": (Codec, _SOUND, {"time_axis": {"x": 1, "gain": None}}),
+    "codec-step": (Codec, _SOUND, {"time_axis": {"x": 1, "gain": None}, "step": True, "batch": 2}),
     "centre": (Centre, (torch.zeros(2, 8, 3),), {"synthetic": True}),
 }
 

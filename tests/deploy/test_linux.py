@@ -18,6 +18,7 @@ pytestmark = pytest.mark.edge
 
 FUSED = ["ssm", "mamba2", "attention", "networks", "ssm-int8", "ssm-int4", "mamba-int4"]
 PLAIN = ["attention-step", "softmax", "softmax-step", "ring", "shift", "signal", "centre", "limited"]
+PLAIN += ["codec", "codec-step"]
 GENERATORS = ["ssm", "mamba2", "attention", "attention-step", "softmax", "ring", "shift"]
 # Checks the file of each folder, and prints the instruction set and what ran.
 CHECK = """
@@ -175,7 +176,18 @@ def test_the_c_example_reports_bad_input_and_a_lost_state(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["ssm", "attention", "attention-step", "signal", "networks", "ssm-int8", "ssm-int4", "mamba-int4", "ssm-fp16"],
+    [
+        "ssm",
+        "attention",
+        "attention-step",
+        "signal",
+        "codec",
+        "networks",
+        "ssm-int8",
+        "ssm-int4",
+        "mamba-int4",
+        "ssm-fp16",
+    ],
 )
 def test_the_mobile_package_runs_from_c(name, tmp_path):
     library = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))

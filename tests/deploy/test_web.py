@@ -64,7 +64,9 @@ def test_the_page_reads_a_byte_level_tokenizer_as_python_does(tmp_path):
     assert continued(tmp_path / "web", "the lazy fox")[1:3] == ["the lazy fox", want]
 
 
-@pytest.mark.parametrize("name", ["signal", "centre", "ssm-int8", "ssm-int4", "mamba-int4", "ssm-fp16"])
+@pytest.mark.parametrize(
+    "name", ["signal", "centre", "codec", "codec-step", "ssm-int8", "ssm-int4", "mamba-int4", "ssm-fp16"]
+)
 def test_other_models_pass_their_cases_and_names_stay_text(name):
     script = 'return [await press("#check"), await page.textContent("#about"), await page.locator("img").count()];'
     status, about, images = on_page(packaged(name, "web"), script)
@@ -129,6 +131,26 @@ def test_a_batch_grows_its_caches_and_keeps_its_order_through_a_refused_chunk(na
     assert [isinstance(result, str) for result in results] == [False] * 2 + [True] * 4 + [False] * 4
     pieces = [np.reshape(result, (2, -1, 100)) for result in results if isinstance(result, list)]
     assert_close(np.concatenate(pieces, 1), original(name)(ids))
+
+
+def test_a_model_with_a_hop_runs_whole_forks_and_starts_again_after_a_flush():
+    x, gain = torch.linspace(-3, 3, 62).sin().view(1, 31, 2), torch.tensor([[1.0, 2]])
+    script = f"""
+        const [x, gain, stream] = [{x.ravel().tolist()}, [1, 2], model.stream(1)];
+        const codes = (outputs) => Array.from(Object.values(outputs)[1].data);
+        await stream.feed({{ x: x.slice(0, 4), gain }});
+        const refused = await stream.flush().catch((error) => error.message);
+        const first = codes(await stream.feed({{ x: x.slice(4, 30), gain }}));
+        const twin = stream.fork();
+        await stream.flush();
+        const rest = [...codes(await twin.feed({{ x: x.slice(30), gain }})), ...codes(await twin.flush())];
+        const wholes = [await stream.feed({{ x, gain }}, true), await model.run({{ x, gain }})];
+        return [refused, [...first, ...rest], ...wholes.map(codes)];
+    """
+    refused, *results = with_model(packaged("codec", "web"), script)
+    assert "at least 5 steps" in refused
+    for result in results:
+        assert_close(np.reshape(result, (1, -1, 4)), original("codec")(x, gain)[1])
 
 
 def test_generation_ends_at_the_length_limit():

@@ -26,6 +26,7 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
     say(_heading(file))
     _section("Inputs", [(*_typed(spec), _ids(spec)) for spec in manifest.inputs])
     _section("Outputs", [(*_typed(spec), "logits" if spec.logits else "") for spec in manifest.outputs])
+    _section("Rate and delay", _timing(manifest))
     _section("States (past.NAME in, present.NAME out)", [(*_typed(spec), _start(spec)) for spec in manifest.states])
     _section("End tokens", [[_end_tokens(manifest)]] if manifest.end_tokens else [])
     _section("Chat", [["has a template for seqx chat"]] if manifest.chat else [])
@@ -52,6 +53,7 @@ def say_overview(path: Path) -> None:
     fused = Counter(line.rpartition(": ")[2] for line in manifest.fused)
     rows = [("input", " ".join(_typed(spec))) for spec in manifest.inputs]
     rows += [("output", " ".join(_typed(spec))) for spec in manifest.outputs]
+    rows += _timing(manifest)
     rows += [("fused", ", ".join(f"{count} {op}" for op, count in fused.items()))] if file.fused else []
     rows += [("not fused", line) for line in manifest.unfused[:3]]
     rows += [("", f"and {len(manifest.unfused) - 3} more: see seqx inspect")] if manifest.unfused[3:] else []
@@ -66,7 +68,25 @@ def _heading(file: "ModelFile") -> str:
     states = f"{len(manifest.states)} state{'' if len(manifest.states) == 1 else 's'}"
     if not manifest.streamable:
         return f"{path} ({in_bytes(size)}): whole sequences only"
-    return f"{path} ({in_bytes(size)}): {'one step a call' if manifest.step_batch else 'streams'}, with {states}"
+    way = f"one {'hop' if manifest.hop else 'step'} a call" if manifest.step_batch else "streams"
+    return f"{path} ({in_bytes(size)}): {way}, with {states}"
+
+
+def _timing(manifest: "Manifest") -> list[tuple[str, str]]:
+    def steps(count: float, of_inputs: float) -> str:
+        lasts = f" ({1000 * of_inputs / manifest.sample_rate:.4g} ms)" if manifest.sample_rate and count else ""
+        return f"{count} step{'' if count == 1 else 's'}{lasts}"
+
+    if not (hop := manifest.hop):
+        return []
+    rows = [("hop", steps(hop, hop))]
+    rows += [("lead", f"{steps(manifest.lead, manifest.lead)} before the first")] if manifest.lead else []
+    rows += [("first calls", f"{', '.join(map(str, manifest.first_calls))} hops")] if manifest.first_calls else []
+    for spec in manifest.outputs:
+        (more, fewer), name = spec.rate, f" of {spec.name}" if manifest.outputs[1:] else ""
+        rows.append((f"rate{name}", f"{more} out for every {fewer} in, or {manifest.per_hop(spec)} a hop"))
+        rows.append((f"delay{name}", steps(spec.delay, spec.delay * fewer / more)))
+    return rows
 
 
 def _limits(manifest: "Manifest") -> list[str]:

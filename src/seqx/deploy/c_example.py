@@ -7,7 +7,7 @@ import numpy as np
 
 from seqx.deploy.folder import copy_templates
 from seqx.deploy.model import Model
-from seqx.runtime.manifest import BATCH, CAPACITY, TIME, Input, Output, State
+from seqx.runtime.manifest import BATCH, CAPACITY, LENGTH, TIME, Input, Output, State
 
 _AXES = {BATCH: "SEQX_BATCH", TIME: "SEQX_TIME", CAPACITY: "SEQX_CAPACITY"}
 _TYPES = {"float32": "FLOAT", "float64": "DOUBLE"}
@@ -15,7 +15,7 @@ _TYPES = {"float32": "FLOAT", "float64": "DOUBLE"}
 
 def write_c_example(model: Model, folder: Path, file: str, kernels: str | None) -> list[str]:
     """Returns the sections of the README that describe it."""
-    copy_templates(folder, "c/stream.h", "c/stream.c", "c/check.c", "c/Makefile")
+    copy_templates(folder, "c/stream.h", "c/stream.c", "c/hops.h", "c/check.c", "c/Makefile")
     (folder / "model.h").write_bytes(_header(model, file, kernels).encode("ascii"))
     sections = ["c", f"c-{model.usage}"]
     if model.logits is None:
@@ -40,10 +40,16 @@ def _header(model: Model, file: str, kernels: str | None) -> str:
         "takes_remainder": _array(
             "unsigned char", map(int, map(manifest.has_remainder, range(manifest.length_period)))
         ),
+        "hop": manifest.hop or 0,
+        "lead": manifest.lead,
+        "hop_slots": manifest.hop_slots,
+        "first_call_count": len(manifest.first_calls),
+        "first_calls": _array("int64_t", manifest.first_calls),
+        "length_state": [state.name for state in manifest.states].index(LENGTH) if manifest.hop else 0,
         "end_token_count": len(manifest.end_tokens),
         "end_tokens": _array("int64_t", manifest.end_tokens),
         "inputs": _table(map(_input, manifest.inputs)),
-        "outputs": _table(_tensor(spec, spec.name) for spec in manifest.outputs),
+        "outputs": _table(_output(spec, manifest.per_hop(spec)) for spec in manifest.outputs),
         "states": _table(map(_state, manifest.states)),
     }
     lines = [
@@ -65,6 +71,10 @@ def _header(model: Model, file: str, kernels: str | None) -> str:
 def _input(spec: Input) -> str:
     least, greatest = map(float, spec.bounds or (0, 0))
     return _tensor(spec, spec.name, vocabulary=spec.vocabulary or 0, least_id=least, greatest_id=greatest)
+
+
+def _output(spec: Output, per_hop: int) -> str:
+    return _tensor(spec, spec.name, per_hop=per_hop, delay=spec.delay, lengths=_array("int64_t", spec.lengths))
 
 
 def _state(state: State) -> str:

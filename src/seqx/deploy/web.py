@@ -8,7 +8,7 @@ from seqx.deploy.model import Model
 from seqx.errors import InputError
 
 NPM_PACKAGES = {"@huggingface/jinja": "0.5.11", "@huggingface/tokenizers": "0.2.0", "onnxruntime-web": "1.31.1"}
-_MODULES = ("seqx", "check", "sampling", "generate", "text", "chat", "page")
+_MODULES = ("seqx", "hops", "check", "sampling", "generate", "text", "chat", "page")
 
 
 def write(model: Model, folder: Path) -> list[str]:

@@ -110,6 +110,7 @@ class Manifest(SizeLimits):
     hop: int | None = None  # set where the model changes its rate or looks ahead: a call takes a multiple of it
     lead: int = 0  # the steps that go before a sequence's first, to fill its first hop
     first_calls: tuple[int, ...] = ()  # how many hops each of the first calls must take
+    hop_slots: int = 1  # the most slots of a cache that one hop fills
     context: int | None = None  # the longest reach of a convolution or shift, so that probes can cover it
     taps: tuple[Tap, ...] = ()  # in the order in which the modules return
     fused: tuple[str, ...] = ()  # one line for each fused op: "layers.0.ssm: SelectiveScan"
@@ -204,7 +205,7 @@ def _validate(manifest: Manifest) -> None:
 
 def _validate_hop(manifest: Manifest) -> None:
     hop = 1 if manifest.hop is None else manifest.hop
-    if not 0 <= manifest.lead < hop or min(manifest.first_calls, default=1) < 1:
+    if not 0 <= manifest.lead < hop or min((*manifest.first_calls, manifest.hop_slots)) < 1:
         raise ValueError(f"its hop is {hop}, its lead {manifest.lead} and first_calls {list(manifest.first_calls)}")
     if manifest.hop and LENGTH not in (state.name for state in manifest.states):
         raise ValueError(f"it has a hop, and no state {LENGTH}")

@@ -5,7 +5,7 @@ PROGRAMS := $(basename $(wildcard check.c generate.c))
 
 all: $(PROGRAMS)
 
-$(PROGRAMS): %: %.c stream.c stream.h model.h
+$(PROGRAMS): %: %.c stream.c stream.h hops.h model.h
 	$(CC) $(CFLAGS) -I"$(ONNXRUNTIME)/include" -I"$(ONNXRUNTIME)/include/onnxruntime" \
 		-I"$(ONNXRUNTIME)/include/onnxruntime/core/session" $< stream.c -o $@ \
 		-L"$(ONNXRUNTIME)/lib" -Wl,-rpath,"$(ONNXRUNTIME)/lib" -lonnxruntime -lm

@@ -5,7 +5,7 @@
 
 #include "model.h"
 
-#define CAPACITY 1024 /* more than any recorded case */
+#define CAPACITY (1024 * model_manifest.hop_slots) /* more than any recorded case */
 
 static FILE *cases;
 static size_t compared, wrong;
@@ -36,13 +36,14 @@ static void compare(const SeqxStream *stream, size_t output) {
 static void replay_chunk(SeqxStream *stream, int64_t batch) {
     int64_t length = take_number();
     void *inputs[model_manifest.input_count];
-    for (size_t i = 0; i < model_manifest.input_count; i++) {
+    size_t input_count = length ? model_manifest.input_count : 0;
+    for (size_t i = 0; i < input_count; i++) {
         size_t bytes = seqx_count(&model_manifest.inputs[i], batch, length) * model_manifest.inputs[i].item_bytes;
         inputs[i] = take(malloc(bytes + 1), bytes);
     }
-    seqx_require(seqx_feed(stream, length, (const void *const *)inputs));
+    seqx_require(length ? seqx_feed(stream, length, (const void *const *)inputs) : seqx_flush(stream));
     for (size_t i = 0; i < model_manifest.output_count; i++) compare(stream, i);
-    for (size_t i = 0; i < model_manifest.input_count; i++) free(inputs[i]);
+    for (size_t i = 0; i < input_count; i++) free(inputs[i]);
 }
 
 int main(void) {

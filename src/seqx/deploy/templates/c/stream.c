@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "hops.h"
+
 #define API_VERSION 18 /* the oldest that seqx runs on, whichever header this is built with */
 #define MAX_RANK 16
 #define ORT seqx_api()
@@ -29,6 +31,9 @@ struct SeqxStream {
     const SeqxModel *model;
     int64_t batch, capacity, steps, room, longest_chunk;
     OrtValue **feeds, **fetches; /* in the order of the names; a cache is the same value in both */
+    Steps *held, *ready;         /* with a hop: each input from the step `held_from` on, and each output */
+    int64_t held_from;
+    int ended;
 };
 
 const OrtApi *seqx_api(void) { return OrtGetApiBase()->GetApi(API_VERSION); }
@@ -136,7 +141,9 @@ static OrtStatus *open_stream(SeqxStream *stream) {
     const SeqxManifest *m = stream->model->manifest;
     stream->feeds = calloc(m->input_count + m->state_count, sizeof(OrtValue *));
     stream->fetches = calloc(m->output_count + m->state_count, sizeof(OrtValue *));
-    REQUIRE(stream->feeds && stream->fetches, "out of memory");
+    stream->held = calloc(m->input_count, sizeof(Steps));
+    stream->ready = calloc(m->output_count, sizeof(Steps));
+    REQUIRE(stream->feeds && stream->fetches && stream->held && stream->ready, "out of memory");
     for (size_t i = 0; i < m->state_count; i++) {
         const SeqxTensor *state = &m->states[i];
         OrtValue **past = &stream->feeds[m->input_count + i], **present = &stream->fetches[m->output_count + i];
@@ -161,7 +168,7 @@ OrtStatus *seqx_start(const SeqxModel *model, int64_t batch, int64_t capacity, S
     REQUIRE(batch >= m->min_batch && (!m->max_batch || batch <= m->max_batch), "the model does not take this batch");
     REQUIRE(!m->step_batch || batch == m->step_batch, "a step file takes only the batch that it was exported for");
     REQUIRE(*stream = malloc(sizeof **stream), "out of memory");
-    **stream = (SeqxStream){model, batch, capacity, 0, m->max_length ? m->max_length : INT64_MAX, INT64_MAX, NULL, NULL};
+    **stream = (SeqxStream){.model = model, .batch = batch, .capacity = capacity, .room = INT64_MAX, .longest_chunk = INT64_MAX};
     OrtStatus *status = open_stream(*stream);
     if (status) {
         seqx_stop(*stream);
@@ -184,6 +191,10 @@ void seqx_stop(SeqxStream *stream) {
         if (m->states[i].in_place) stream->fetches[m->output_count + i] = NULL;
     release(stream->feeds, m->input_count + m->state_count);
     release(stream->fetches, m->output_count + m->state_count);
+    for (size_t i = 0; stream->held && i < m->input_count; i++) free(stream->held[i].data);
+    for (size_t i = 0; stream->ready && i < m->output_count; i++) free(stream->ready[i].data);
+    free(stream->held);
+    free(stream->ready);
     free(stream->feeds);
     free(stream->fetches);
     free(stream);
@@ -194,24 +205,13 @@ static OrtStatus *wrap_input(SeqxStream *stream, size_t index, int64_t length, c
     int64_t shape[MAX_RANK];
     REQUIRE(input->rank <= MAX_RANK, "an input has too many axes");
     size_t count = fill_shape(input, stream->batch, length, 0, shape);
-    for (size_t i = 0; input->vocabulary && i < count; i++) {
-        double id = seqx_element(input, data, i);
-        REQUIRE(id >= input->least_id && id <= input->greatest_id, "a token id is outside the vocabulary");
-    }
     return ORT->CreateTensorWithDataAsOrtValue(stream->model->memory, (void *)data, count * input->item_bytes, shape,
                                                input->rank, input->type, &stream->feeds[index]);
 }
 
-OrtStatus *seqx_feed(SeqxStream *stream, int64_t length, const void *const *inputs) {
+static OrtStatus *call(SeqxStream *stream, int64_t length, const void *const *inputs) {
     const SeqxModel *model = stream->model;
     const SeqxManifest *m = model->manifest;
-    REQUIRE(length >= (m->streamable ? 1 : m->min_length), "the chunk is too short");
-    REQUIRE(m->streamable || m->takes_remainder[length % m->length_period], "the model needs another length");
-    REQUIRE(!m->step_batch || length == 1, "a step file takes one step at a time");
-    REQUIRE(m->streamable || !stream->steps, "this model does not stream, so each sequence needs a new stream");
-    REQUIRE(length <= stream->room - stream->steps, "the sequence is longer than the model or the cache takes");
-    REQUIRE(length <= stream->longest_chunk || length <= stream->capacity - stream->steps,
-            "the chunk and the attention window do not fit in the capacity");
     release(stream->feeds, m->input_count);
     for (size_t i = 0; i < m->input_count; i++) TRY(wrap_input(stream, i, length, inputs[i]));
     release(stream->fetches, m->output_count);
@@ -222,13 +222,126 @@ OrtStatus *seqx_feed(SeqxStream *stream, int64_t length, const void *const *inpu
         stream->feeds[m->input_count + i] = stream->fetches[m->output_count + i];
         stream->fetches[m->output_count + i] = past;
     }
+    return NULL;
+}
+
+/* Zeros. */
+static OrtStatus *new_steps(const SeqxTensor *tensor, int64_t batch, int64_t length, Steps *steps) {
+    *steps = (Steps){calloc(seqx_count(tensor, batch, length) + 1, tensor->item_bytes), length};
+    REQUIRE(steps->data, "out of memory");
+    return NULL;
+}
+
+/* One call for these hops. `given` has the number of the first step in each ready output. */
+static OrtStatus *call_hops(SeqxStream *stream, int64_t start, int64_t stop, const int64_t *given) {
+    const SeqxManifest *m = stream->model->manifest;
+    int64_t length = (stop - start) * m->hop;
+    void *inputs[m->input_count];
+    OrtStatus *status = NULL;
+    for (size_t i = 0; i < m->input_count; i++) {
+        Steps piece = {NULL, 0};
+        if (!status && !(status = new_steps(&m->inputs[i], stream->batch, length, &piece)))
+            copy_steps(&m->inputs[i], stream->batch, stream->held[i], piece, stream->held_from + m->lead - start * m->hop);
+        inputs[i] = piece.data;
+    }
+    if (!status) status = call(stream, length, (const void *const *)inputs);
+    for (size_t i = 0; i < m->input_count; i++) free(inputs[i]);
+    TRY(status);
+    for (size_t i = 0; i < m->output_count; i++) {
+        const SeqxTensor *y = &m->outputs[i];
+        void *data;
+        TRY(ORT->GetTensorMutableData(stream->fetches[i], &data));
+        Steps result = {data, (stop - start) * y->per_hop};
+        copy_steps(y, stream->batch, result, stream->ready[i], start * y->per_hop - y->delay - given[i]);
+    }
+    return NULL;
+}
+
+/* Holds the new steps behind those that wait, and runs every hop that is full, or at the end all that are left. */
+static OrtStatus *advance_hops(SeqxStream *stream, int64_t length, const void *const *inputs) {
+    const SeqxManifest *m = stream->model->manifest;
+    int64_t total = stream->steps + length, given[m->output_count];
+    int64_t start = hops_run(m, stream->steps, 0), last = hops_run(m, total, !inputs), from = start * m->hop - m->lead;
+    int64_t most = m->step_batch ? 1 : stream->longest_chunk / m->hop_slots, edge;
+    REQUIRE(last <= stream->room / m->hop_slots && most > 0, "the sequence is longer than the cache takes");
+    for (size_t i = 0; inputs && i < m->input_count; i++) {
+        Steps joined, chunk = {(char *)inputs[i], length};
+        TRY(new_steps(&m->inputs[i], stream->batch, total - from, &joined));
+        copy_steps(&m->inputs[i], stream->batch, stream->held[i], joined, stream->held_from - from);
+        copy_steps(&m->inputs[i], stream->batch, chunk, joined, stream->steps - from);
+        free(stream->held[i].data);
+        stream->held[i] = joined;
+    }
+    if (inputs) stream->held_from = from;
+    for (size_t i = 0; i < m->output_count; i++) {
+        const SeqxTensor *y = &m->outputs[i];
+        given[i] = steps_given(m, y, stream->steps, 0);
+        free(stream->ready[i].data);
+        TRY(new_steps(y, stream->batch, steps_given(m, y, total, !inputs) - given[i], &stream->ready[i]));
+    }
+    for (int64_t stop; start < last; start = stop) {
+        if (!(stop = end_of_first_call(m, start, &edge))) stop = start + smaller(last - start, most);
+        stream->ended = 1; /* if a call fails, the state is somewhere within the chunk */
+        TRY(call_hops(stream, start, stop, given));
+        stream->ended = 0;
+    }
+    return NULL;
+}
+
+static OrtStatus *require_ids(const SeqxTensor *input, size_t count, const void *data) {
+    for (size_t i = 0; input->vocabulary && i < count; i++) {
+        double id = seqx_element(input, data, i);
+        REQUIRE(id >= input->least_id && id <= input->greatest_id, "a token id is outside the vocabulary");
+    }
+    return NULL;
+}
+
+OrtStatus *seqx_feed(SeqxStream *stream, int64_t length, const void *const *inputs) {
+    const SeqxManifest *m = stream->model->manifest;
+    REQUIRE(!stream->ended, "this sequence has ended, so the next one needs a new stream");
+    REQUIRE(length >= (m->streamable ? 1 : m->min_length), "the chunk is too short");
+    REQUIRE(m->streamable || m->takes_remainder[length % m->length_period], "the model needs another length");
+    REQUIRE(m->streamable || !stream->steps, "this model does not stream, so each sequence needs a new stream");
+    REQUIRE(!m->max_length || length <= m->max_length - stream->steps, "the sequence is longer than the model takes");
+    for (size_t i = 0; i < m->input_count; i++)
+        TRY(require_ids(&m->inputs[i], seqx_count(&m->inputs[i], stream->batch, length), inputs[i]));
+    if (!m->hop) {
+        REQUIRE(!m->step_batch || length == 1, "a step file takes one step at a time");
+        REQUIRE(length <= stream->room - stream->steps, "the sequence is longer than the cache takes");
+        REQUIRE(length <= stream->longest_chunk || length <= stream->capacity - stream->steps,
+                "the chunk and the attention window do not fit in the capacity");
+    }
+    TRY(m->hop ? advance_hops(stream, length, inputs) : call(stream, length, inputs));
     stream->steps += length;
     return NULL;
 }
 
+OrtStatus *seqx_flush(SeqxStream *stream) {
+    const SeqxManifest *m = stream->model->manifest;
+    REQUIRE(!stream->ended, "this sequence has ended, so the next one needs a new stream");
+    if (m->hop) {
+        int64_t steps = stream->steps;
+        void *lengths;
+        REQUIRE(!steps || steps >= m->min_length, "the sequence is too short");
+        REQUIRE(!steps || m->takes_remainder[steps % m->length_period], "the model needs another length");
+        TRY(ORT->GetTensorMutableData(stream->feeds[m->input_count + m->length_state], &lengths));
+        for (int64_t row = 0; row < stream->batch; row++) ((int64_t *)lengths)[row] = steps;
+        TRY(advance_hops(stream, 0, NULL));
+    }
+    stream->ended = 1;
+    return NULL;
+}
+
 OrtStatus *seqx_output(const SeqxStream *stream, size_t index, const void **data, size_t *count) {
+    const SeqxManifest *m = stream->model->manifest;
     OrtTensorTypeAndShapeInfo *info;
-    REQUIRE(index < stream->model->manifest->output_count && stream->fetches[index], "there is no such output");
+    REQUIRE(index < m->output_count, "there is no such output");
+    if (m->hop || stream->ended) {
+        *data = stream->ready[index].data;
+        *count = *data ? seqx_count(&m->outputs[index], stream->batch, stream->ready[index].length) : 0;
+        return NULL;
+    }
+    REQUIRE(stream->fetches[index], "nothing has been fed yet");
     TRY(ORT->GetTensorTypeAndShape(stream->fetches[index], &info));
     OrtStatus *status = ORT->GetTensorShapeElementCount(info, count);
     ORT->ReleaseTensorTypeAndShapeInfo(info);

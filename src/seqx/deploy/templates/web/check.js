@@ -19,7 +19,7 @@ export async function check(model, cases) {
     for (let chunks = number(); chunks > 0; chunks--) {
       const sizes = { batch: stream.batch, time: number() };
       const read = (spec) => [spec.name, take(ARRAYS[spec.dtype], countOf(shapeOf(spec, sizes)))];
-      const outputs = await stream.feed(Object.fromEntries(model.manifest.inputs.map(read)));
+      const outputs = await (sizes.time ? stream.feed(Object.fromEntries(model.manifest.inputs.map(read))) : stream.flush());
       for (const { name } of model.manifest.outputs) {
         for (let samples = number(); samples > 0; samples--, compared++) {
           const got = Math.fround(Number(outputs[name].data[number()]));

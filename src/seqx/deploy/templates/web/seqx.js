@@ -1,7 +1,10 @@
 // Streams a seqx model through onnxruntime-web. Everything that it knows of the model comes from the manifest.
 
+import { copyAlong, firstCall, hopsRun, perHop, stepsGiven } from "./hops.js";
+
 const FORMAT_VERSION = 2;
 const FIRST_CAPACITY = 64;
+const MOST_HOPS = 256; // in one call
 
 export const ARRAYS = {
   bool: Uint8Array,
@@ -19,6 +22,8 @@ export const ARRAYS = {
 
 export const shapeOf = (spec, sizes) => spec.shape.map((size) => (typeof size === "string" ? sizes[size] : size));
 export const countOf = (shape) => shape.reduce((product, size) => product * size, 1);
+
+const timeAxis = (spec) => spec.shape.indexOf("time");
 
 export async function download(url) {
   const response = await fetch(url);
@@ -64,7 +69,7 @@ export class Model {
 
   /** Run whole sequences from the initial state. The inputs and outputs are those of a stream's `feed`. */
   async run(inputs, batch) {
-    return this.stream(batch).feed(inputs);
+    return this.stream(batch).feed(inputs, true);
   }
 
   /** Free the weights. */
@@ -87,13 +92,22 @@ export class Model {
 class Stream {
   #model;
   #past = {};
+  #held = { from: 0 }; // with a hop: the inputs, from the first step that the graph has not had
   steps = 0;
 
   constructor(model, batch) {
     this.#model = model;
     this.batch = batch;
-    for (const state of model.manifest.states) {
-      const shape = shapeOf(state, { batch, capacity: FIRST_CAPACITY });
+    this.#start();
+  }
+
+  #start() {
+    const [model, batch] = [this.#model, this.batch];
+    const { hop, hop_slots, first_calls, states } = model.manifest;
+    [this.#past, this.#held, this.steps] = [{}, { from: 0 }, 0];
+    for (const state of states) {
+      const ring = hop && state.window && state.window - 1 + hop_slots * Math.max(MOST_HOPS, ...first_calls);
+      const shape = shapeOf(state, { batch, capacity: ring || FIRST_CAPACITY });
       const data = new ARRAYS[state.dtype](countOf(shape));
       const initial = convert(state.dtype, [state.initial].flat());
       if (initial.length === 1) data.fill(initial[0]);
@@ -105,8 +119,9 @@ class Stream {
   /**
    * Run the next chunk. `inputs` maps each name to a flat array in C order, whose size gives the chunk's length.
    * Resolves to the outputs by name, each with `data` and `dims`. A feed that fails leaves the stream as it was.
+   * A model with a hop gives the outputs that are ready, which may be more, fewer or none. `ends` adds its `flush`.
    */
-  async feed(inputs) {
+  async feed(inputs, ends = false) {
     const { manifest } = this.#model;
     const length = this.#lengthOf(inputs);
     const feeds = Object.fromEntries(manifest.inputs.map((spec) => [spec.name, this.#input(spec, inputs, length)]));
@@ -116,6 +131,7 @@ class Stream {
       if (total > (manifest.max_length ?? Infinity)) {
         throw new RangeError(`This model takes at most ${manifest.max_length} steps, not ${total}.`);
       }
+      if (manifest.hop) return this.#advanceHops(session, feeds, total, ends);
       this.#makeRoom(length);
       const results = await session.run({ ...feeds, ...this.#past });
       for (const { name } of manifest.states) this.#past[`past.${name}`] = results[`present.${name}`];
@@ -124,10 +140,76 @@ class Stream {
     });
   }
 
+  /** End the sequence, resolve to the outputs that waited for that, and start a new one. */
+  flush() {
+    const { hop, outputs } = this.#model.manifest;
+    return this.#model.inTurn((session) => {
+      if (hop) return this.#advanceHops(session, {}, this.steps, true);
+      this.#start();
+      return Object.fromEntries(outputs.filter((y) => timeAxis(y) >= 0).map((y) => [y.name, this.#zeros(y, 0)]));
+    });
+  }
+
+  async #advanceHops(session, feeds, total, ends) {
+    const { manifest } = this.#model;
+    const { hop, lead, inputs, outputs } = manifest;
+    const [first, last] = [hopsRun(manifest, this.steps), hopsRun(manifest, total, ends)];
+    const [held, past] = [{ from: first * hop - lead }, { ...this.#past }];
+    if (ends && total) {
+      this.#requireWhole(total);
+      const lengths = new BigInt64Array(this.batch).fill(BigInt(total));
+      past["past.length"] = this.#model.tensor({ dtype: "int64" }, lengths, [this.batch]);
+    }
+    held.inputs = inputs.map((x, index) => {
+      const joined = this.#zeros(x, total - held.from);
+      if (this.#held.inputs) copyAlong(timeAxis(x), this.#held.inputs[index], joined, this.#held.from - held.from);
+      if (feeds[x.name]) copyAlong(timeAxis(x), feeds[x.name], joined, this.steps - held.from);
+      return joined;
+    });
+    const given = outputs.map((y) => stepsGiven(manifest, y, this.steps));
+    const ready = outputs.map((y, index) => this.#zeros(y, stepsGiven(manifest, y, total, ends) - given[index]));
+    this.#growCaches(past, last * manifest.hop_slots);
+    for (let start = first, stop; start < last; start = stop) {
+      stop = firstCall(manifest, start)?.[1] ?? Math.min(start + (manifest.step_batch ? 1 : MOST_HOPS), last);
+      const pieces = Object.fromEntries(inputs.map((x) => [x.name, this.#zeros(x, (stop - start) * hop)]));
+      inputs.forEach((x, index) => copyAlong(timeAxis(x), held.inputs[index], pieces[x.name], (first - start) * hop));
+      const results = await session.run({ ...pieces, ...past });
+      for (const { name } of manifest.states) past[`past.${name}`] = results[`present.${name}`];
+      outputs.forEach((y, index) => {
+        copyAlong(timeAxis(y), results[y.name], ready[index], start * perHop(manifest, y) - y.delay - given[index]);
+      });
+    }
+    if (ends) this.#start();
+    else [this.#past, this.#held, this.steps] = [past, held, total];
+    return Object.fromEntries(outputs.map((y, index) => [y.name, ready[index]]));
+  }
+
+  // With a hop, a ring keeps the size that it starts with.
+  #growCaches(past, slots) {
+    for (const state of this.#model.manifest.states.filter(({ shape, window }) => shape.includes("capacity") && !window)) {
+      const [axis, old] = [state.shape.indexOf("capacity"), past[`past.${state.name}`]];
+      if (old.dims[axis] >= slots) continue;
+      copyAlong(axis, old, (past[`past.${state.name}`] = this.#zeros(state, Math.max(slots, 2 * old.dims[axis]))), 0);
+    }
+  }
+
+  #zeros(spec, length) {
+    const shape = shapeOf(spec, { batch: this.batch, time: length, capacity: length });
+    return this.#model.tensor(spec, new ARRAYS[spec.dtype](countOf(shape)), shape);
+  }
+
+  #requireWhole(length) {
+    const { min_length, length_period: period = 1, length_remainders: remainders = [0] } = this.#model.manifest;
+    if (length < min_length) throw new RangeError(`This model needs at least ${min_length} steps.`);
+    if (!remainders.includes(length % period)) {
+      throw new RangeError(`The length must leave ${remainders.join(" or ")} when divided by ${period}, and ${length} does not.`);
+    }
+  }
+
   /** An independent stream that continues from here. It shares the state's tensors, which no feed changes. */
   fork() {
     const twin = new Stream(this.#model, this.batch);
-    [twin.#past, twin.steps] = [{ ...this.#past }, this.steps];
+    [twin.#past, twin.#held, twin.steps] = [{ ...this.#past }, this.#held, this.steps];
     return twin;
   }
 
@@ -139,13 +221,9 @@ class Stream {
     if (!spec) return 1;
     const steps = inputs[spec.name].length / countOf(shapeOf(spec, { batch: this.batch, time: 1 }));
     const length = Math.round(steps ** (1 / spec.shape.filter((size) => size === "time").length));
-    const shortest = manifest.streamable ? 1 : manifest.min_length;
-    if (!(length >= shortest)) throw new RangeError(`${spec.name} needs at least ${shortest} steps.`);
-    const { length_period: period = 1, length_remainders: remainders = [0] } = manifest;
-    if (!manifest.streamable && !remainders.includes(length % period)) {
-      throw new RangeError(`The length must leave ${remainders.join(" or ")} when divided by ${period}, and ${length} does not.`);
-    }
-    if (manifest.step_batch && length > 1) throw new RangeError("A step file takes one step at a time.");
+    if (!(length >= 1)) throw new RangeError(`${spec.name} is empty.`);
+    if (!manifest.streamable) this.#requireWhole(length);
+    if (manifest.step_batch && !manifest.hop && length > 1) throw new RangeError("A step file takes one step at a time.");
     return length;
   }
 
