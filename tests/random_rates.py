@@ -91,8 +91,21 @@ def positions(dice, keep):
     return lambda x: x + torch.arange(x.shape[2]).mul(0.1).sin()
 
 
+def attention(dice, keep):
+    window = dice.choice([None, 2, 5])
+    keep(mix := nn.Linear(CHANNELS, 3 * CHANNELS))
+
+    def attend(x):
+        age = torch.arange(x.shape[2])[:, None] - torch.arange(x.shape[2])
+        seen = (age >= 0) & (age < window) if window else age >= 0
+        return x + F.scaled_dot_product_attention(*mix(x.mT)[:, None].chunk(3, -1), seen)[:, 0].mT
+
+    return attend
+
+
 WINDOWS = [convolution, transposed, framing, overlap_add]
 KINDS = [*WINDOWS, pooling, padding, to_a_multiple, crop, repetition, skip_between_rates, recurrence, positions]
+KINDS += [attention]
 
 
 def random_stack(seed, kinds=KINDS):

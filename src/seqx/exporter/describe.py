@@ -16,7 +16,8 @@ from seqx.exporter.ir.rewrite import Graph, StateSlot
 from seqx.exporter.passes.keep_last_step import time_axis
 from seqx.exporter.passes.reject_negative_ids import wraps
 from seqx.parity.probes import describe
-from seqx.runtime.manifest import Input, Output, Route, State
+from seqx.runtime.hops import hops_run
+from seqx.runtime.manifest import Input, Manifest, Output, Route, State
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 
@@ -89,12 +90,13 @@ def states_of(graph: Graph, sizes: Mapping[sympy.Symbol, int]) -> tuple[State, .
     return tuple(map(described, graph.states))
 
 
-def step_capacities(graph: Graph, max_length: int | None) -> dict[sympy.Symbol, int]:
+def step_capacities(graph: Graph, manifest: Manifest) -> dict[sympy.Symbol, int]:
     """How many slots each cache of a step file has."""
     windows = {state.window for state in graph.states if state.is_cache}
-    if None in windows and not max_length:
+    if None in windows and not manifest.max_length:
         raise InputError("A step graph of an attention model has a cache of fixed size. Give it with --max-length.")
-    return {capacity_for(window): window or max_length or 1 for window in windows}
+    slots, hops = manifest.hop_slots, hops_run(manifest, manifest.max_length or 0, ended=True)
+    return {capacity_for(window): window - 1 + slots if window else hops * slots for window in windows}
 
 
 def context_of(graph: Graph) -> int | None:

@@ -51,7 +51,10 @@ def pieces(
         rows = np.arange(first, first + manifest.fitted_batch(min(group, batch - first))) % batch
         state, inner = whole_state(manifest, len(rows), length), range(*inner_hops(manifest, length) or [sys.maxsize])
         for hops, arrays in whole_calls(manifest, select(manifest, inputs, slice(None), rows), length, size):
-            state = [_with_room(spec, value, hops.stop) for spec, value in zip(manifest.states, state, strict=True)]
+            state = [
+                _with_room(spec, value, hops.stop * manifest.hop_slots)
+                for spec, value in zip(manifest.states, state, strict=True)
+            ]
             try:
                 values = engine.inference.run(fetched, engine.feeds(arrays, state) | dict(weights or {}))
             except Exception as error:

@@ -1,5 +1,6 @@
 """A stream of a file with a hop. It holds steps back until they fill a hop, and gives the outputs that are ready."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +9,12 @@ import numpy as np
 from seqx.errors import InputError
 from seqx.runtime import hops
 from seqx.runtime.inputs import Chunk, along, read_chunk, require_ids, require_length, require_whole_length, select
-from seqx.runtime.manifest import BATCH, TIME, Input, concrete
+from seqx.runtime.manifest import BATCH, CAPACITY, TIME, Input, concrete
 from seqx.runtime.slots import Slots
 from seqx.runtime.state import StreamState, initial_values, require_fit, row_index
 from seqx.runtime.stream import Host, Result, Stream, raise_run_error, require_rows
 
+_FIRST_ROOM = 64
 _WAITING = "waiting/"  # in a saved state, before the name of an input
 _MOST_STEPS = 2**15  # of an input or output in one call, over all rows, so that its values stay in the caches
 
@@ -26,6 +28,7 @@ class _Rows(NamedTuple):
     waiting: list[np.ndarray]  # the steps of each input that the graph has not had, or all of one with no time axis
     state: list[np.ndarray] | tuple[Slots, int]
     given: tuple[int, ...] = ()  # how many steps of each output the last call gave
+    room: int = 0  # the hops that the caches in its slots can take
 
     def values(self) -> list[np.ndarray]:
         return self.state if isinstance(self.state, list) else self.state[0].read(self.state[1])
@@ -39,7 +42,8 @@ class HopStream(Stream):
         manifest = session.manifest
         self._hop = manifest.hop or 1
         self._per_hop = tuple(map(manifest.per_hop, manifest.outputs))
-        self._is_inherited = False
+        self._is_stale = False  # the slots are a parent process's, or a failed feed may have written to a cache
+        self._grows_with_hops = any(CAPACITY in state.shape and not state.window for state in manifest.states)
         # Between these, a feed of one hop is one call, and gives all of its outputs.
         self._steady = range(hops.opening_hops(manifest) * self._hop, (manifest.max_length or 2**62) - self._hop + 1)
         self._axes = [spec.shape.index(TIME) if TIME in spec.shape else None for spec in manifest.inputs]
@@ -47,7 +51,7 @@ class HopStream(Stream):
 
     def after_fork(self, alone: bool) -> None:
         self._renew_lock()
-        self._is_inherited = True
+        self._is_stale = True
 
     @property
     def steps(self) -> np.ndarray:
@@ -71,9 +75,10 @@ class HopStream(Stream):
             if (
                 len(self._groups) == 1
                 and group.steps in self._steady
+                and group.steps < (group.room - 1) * self._hop
                 and lengths is None
                 and not named
-                and not self._is_inherited
+                and not self._is_stale
                 and isinstance(group.state, tuple)
                 and self._is_step(inputs)
             ):
@@ -101,9 +106,11 @@ class HopStream(Stream):
 
     def state(self) -> StreamState:
         with self._lock:
-            values = self._fresh(self.batch).values
+            count = hops.hops_run(self._manifest, int(self.steps.max()))
+            values = self._fresh(count).values
             for group in self._groups:
-                for spec, value in zip(self._manifest.states, group.values(), strict=True):
+                state = hops.with_room(self._manifest, group.values(), count)
+                for spec, value in zip(self._manifest.states, state, strict=True):
                     values[spec.name][group.rows] = value
                 for given, waiting in zip(self._manifest.inputs, group.waiting, strict=True):
                     full = hops.stretch(given.shape, waiting, 0, self._room)
@@ -114,8 +121,12 @@ class HopStream(Stream):
         require_fit(state, self._manifest, self.session.fingerprint)
         if len(state.steps) != self.batch:
             raise InputError(f"This stream has {self.batch} rows, and the state has {len(state.steps)}.")
-        for name, like in self._fresh(self.batch).values.items():
-            if name not in state.values or (state.values[name].shape, state.values[name].dtype) != (
+        rows = hops.with_room(self._manifest, [state.values[spec.name] for spec in self._manifest.states], 0)
+        given = state.values | {
+            spec.name: row for spec, row in zip(self._manifest.states, rows, strict=True) if not spec.window
+        }
+        for name, like in self._fresh().values.items():
+            if name not in given or (given[name].shape, given[name].dtype) != (
                 like.shape,
                 like.dtype,
             ):
@@ -123,27 +134,29 @@ class HopStream(Stream):
                     f"This state is damaged: {name} is not a {like.dtype} array of shape {list(like.shape)}."
                 )
         with self._lock:
-            self._groups, self._flushed, self._is_inherited = self._grouped(state), [], False
+            self._groups, self._flushed, self._is_stale = self._grouped(state), [], False
 
     def reset(self, rows: int | Sequence[int] | None = None) -> None:
         with self._lock:
-            state = fresh = self._fresh(self.batch)
+            state = self._fresh()
             if rows is not None:
                 self._require_separate_rows()
                 index, state = row_index(rows, self.batch), self.state()
+                fresh = self._fresh(hops.hops_run(self._manifest, int(state.steps.max())))
                 state.steps[index] = 0
                 for name, value in state.values.items():
                     value[index] = fresh.values[name][index]
-            self._groups, self._flushed, self._is_inherited = self._grouped(state), [], False
+            self._groups, self._flushed, self._is_stale = self._grouped(state), [], False
 
     @property
     def _room(self) -> int:
         """More steps than ever wait."""
         return max(self._manifest.first_calls, default=1) * self._hop
 
-    def _fresh(self, batch: int) -> StreamState:
-        manifest = self._manifest
-        values = dict(zip((spec.name for spec in manifest.states), initial_values(manifest, batch), strict=True))
+    def _fresh(self, room: int = 0) -> StreamState:
+        manifest, batch = self._manifest, self.batch
+        state = hops.with_room(manifest, initial_values(manifest, batch), room)
+        values = dict(zip((spec.name for spec in manifest.states), state, strict=True))
         for spec in manifest.inputs:
             row = concrete(tuple(size for size in spec.shape if size != BATCH), batch, self._room)
             values[_WAITING + spec.name] = np.zeros((batch, *row), spec.dtype)
@@ -178,9 +191,12 @@ class HopStream(Stream):
         try:
             outputs = slots.step(inputs, slot, target)
         except BaseException as error:
+            self._is_stale |= self._has_cache
             raise_run_error(error)
         return outputs, [
-            _Rows(group.rows, group.steps + self._hop, group.behind, waiting, (slots, target), self._per_hop)
+            _Rows(
+                group.rows, group.steps + self._hop, group.behind, waiting, (slots, target), self._per_hop, group.room
+            )
         ]
 
     def _joined(self, waiting: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -192,7 +208,7 @@ class HopStream(Stream):
         if chunk and chunk.batch != self.batch:
             raise InputError(f"This stream has a batch of {self.batch}, and the chunk has {chunk.batch}.")
         groups = self._groups
-        if lengths is not None or self._is_inherited:
+        if lengths is not None or self._is_stale:
             groups = self._grouped(self.state(), lengths)
         if len(groups) > 1:
             self._require_separate_rows()
@@ -206,10 +222,11 @@ class HopStream(Stream):
             try:
                 outputs, group = self._advance_rows(group, inputs, length, ends)
             except BaseException as error:
+                self._is_stale |= self._has_cache
                 raise_run_error(error)
             results.append(outputs)
             after.append(group)
-        self._is_inherited = False
+        self._is_stale = False
         if len(after) == 1:
             return results[0], after
         outputs = []
@@ -239,12 +256,18 @@ class HopStream(Stream):
             for spec, count in zip(manifest.outputs, given, strict=True)
         ]
         arrays, state = self._joined(group.waiting, inputs) if inputs else group.waiting, group.state
+        room = group.room
         if first < last:
-            state = hops.ending_at(manifest, group.values(), total - group.behind) if ends else state
+            ring = hops.most_hops(manifest)
+            # A long chunk goes round a ring, over steps that a failure would have to leave as they were.
+            if ends or last > room or (ring and last - first > (1 if manifest.step_batch else ring)):
+                room = max(last, 0 if ends else 2 * first, _FIRST_ROOM) if self._grows_with_hops else sys.maxsize
+                state = hops.with_room(manifest, group.values(), room)
+                state = hops.ending_at(manifest, state, total - group.behind) if ends else state
             slots, source = (self.session.engine.slots(batch, state), 0) if isinstance(state, list) else state
             spare = [slot for slot in range(3) if slot != source]
             most = max(_MOST_STEPS // (batch * max(hop, *self._per_hop)), 1)
-            most = self.session.piece_length(batch, min(most, last - first))
+            most = self.session.piece_length(batch, min(most, ring or most, last - first), first * manifest.hop_slots)
             for number, call in enumerate(hops.calls(manifest, first, last, most)):
                 steps = (call.start - first) * hop, (call.stop - first) * hop
                 pieces = [hops.stretch(spec.shape, x, *steps) for spec, x in zip(manifest.inputs, arrays, strict=True)]
@@ -254,7 +277,7 @@ class HopStream(Stream):
                 source = target
             state = slots, source
         waiting = [array.copy() for array in select(manifest, arrays, slice((last - first) * hop, None))]
-        return outputs, group._replace(steps=total, waiting=waiting, state=state, given=tuple(given))
+        return outputs, group._replace(steps=total, waiting=waiting, state=state, given=tuple(given), room=room)
 
     def _call(
         self, slots: Slots, inputs: list[np.ndarray], count: int, batch: int, source: int, target: int

@@ -6,8 +6,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from seqx.runtime.inputs import along
-from seqx.runtime.manifest import LENGTH, TIME, Manifest, Output, Shape
+from seqx.runtime.manifest import CAPACITY, LENGTH, TIME, Manifest, Output, Shape, State
 from seqx.runtime.state import initial_values
+
+_RING_PIECE = 128
 
 
 def output_length(manifest: Manifest, spec: Output, length: int) -> int:
@@ -48,6 +50,26 @@ def calls(manifest: Manifest, start: int, stop: int, most: int) -> Iterator[rang
         end = next((edge for edge in edges if edge > start), min(start + (1 if manifest.step_batch else most), stop))
         yield range(start, end)
         start = end
+
+
+def most_hops(manifest: Manifest) -> int | None:
+    """That one call may take, if a cache is a ring."""
+    is_ring = any(state.window for state in manifest.states)
+    return max(_RING_PIECE // manifest.hop_slots, *manifest.first_calls, 1) if is_ring else None
+
+
+def with_room(manifest: Manifest, state: Sequence[np.ndarray], hops: int) -> list[np.ndarray]:
+    """With caches for so many hops. A ring keeps one size, since the places of its steps depend on that."""
+
+    def resized(spec: State, value: np.ndarray) -> np.ndarray:
+        slots = (
+            spec.window - 1 + (most_hops(manifest) or 1) * manifest.hop_slots
+            if spec.window
+            else hops * manifest.hop_slots
+        )
+        return stretch(tuple(TIME if size == CAPACITY else 0 for size in spec.shape), value, 0, slots)
+
+    return list(map(resized, manifest.states, state))
 
 
 def stretch(shape: Shape, array: np.ndarray, start: int, stop: int) -> np.ndarray:

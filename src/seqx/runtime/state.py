@@ -95,7 +95,7 @@ def require_fit(state: StreamState, manifest: Manifest, fingerprint: str) -> Non
     if manifest.max_length is not None and steps.max() > manifest.max_length:
         raise InputError("This state is damaged: it has seen more steps than the model takes.")
     for spec in manifest.states:
-        value, capacity = state.values.get(spec.name), int(steps.max())
+        value, capacity = state.values.get(spec.name), 0 if manifest.hop else int(steps.max())
         if value is not None and value.ndim > spec.cache_axis and CAPACITY in spec.shape:
             capacity = max(
                 min(capacity, spec.window or capacity), value.shape[spec.cache_axis]

@@ -1,16 +1,18 @@
 """Gives a graph its state: step for step if the model allows that, and otherwise by hops."""
 
+import logging
 from contextlib import suppress
 
 from seqx.exporter.ir.dims import BATCH
 from seqx.exporter.ir.flow import NotStreamable
 from seqx.exporter.ir.rewrite import Graph
-from seqx.exporter.passes.pairs import has_two_times
 from seqx.exporter.stages import run
 from seqx.exporter.streaming.hops.stream_by_hops import plan_hops, stream_by_hops
 from seqx.exporter.streaming.keys.fuse_cached import fuse_cached
 from seqx.exporter.streaming.make_stateful import make_stateful
 from seqx.runtime.manifest import Manifest
+
+_log = logging.getLogger(__name__)
 
 
 def with_state(graph: Graph, manifest: Manifest, kernels: bool, assumes_remainder: bool) -> tuple[Graph, Manifest]:
@@ -23,13 +25,16 @@ def with_state(graph: Graph, manifest: Manifest, kernels: bool, assumes_remainde
     except NotStreamable as reason:
         plain = reason
     try:
-        plan = plan_hops(graph, manifest)
+        plan = plan_hops(graph, manifest, kernels)
         return run(stream_by_hops, plan.graph, plan, fixed_batch), plan.manifest
     except NotStreamable as reason:
         # Of an obstacle to both, the first attempt knows more.
-        if plain and (plain.node.origin == reason.node.origin or any(map(has_two_times, (plain.node, reason.node)))):
+        if plain and plain.node.origin == reason.node.origin:
             raise plain from None
         raise
+    except Exception as fault:  # a fault here must not cost the model its file for whole sequences
+        _log.debug("Streaming by hops failed.", exc_info=True)
+        raise NotStreamable(graph.outputs[0], f"could not be streamed, by a fault in seqx: {fault!r}") from fault
 
 
 def _step_for_step(graph: Graph, max_length: int | None, fixed_batch: int | None, kernels: bool) -> Graph:

@@ -16,6 +16,7 @@ from seqx.exporter.streaming.hops.padding import FirstSteps, LastSteps, Padded
 from seqx.exporter.streaming.hops.rules import Fixed, Flowing
 from seqx.exporter.streaming.hops.spans import Reach
 from seqx.exporter.streaming.hops.stepwise import Stepwise, size_in_steps
+from seqx.exporter.streaming.slots import FileSlots
 
 Rules = dict[Node, Fixed | Flowing]
 
@@ -25,7 +26,7 @@ _MERGED = "works along an axis in which time is merged with another"
 
 def choose_rules(graph: Graph) -> Rules:
     """In the graph's order. What depends on the sequence's end has none: it is a part of the padding that it makes."""
-    chooser = _Chooser()
+    chooser = _Chooser(graph)
     for node in walk([*graph.inputs, *graph.outputs]):
         with coming_from(node.origin):
             chooser.add(node)
@@ -37,7 +38,8 @@ def choose_rules(graph: Graph) -> Rules:
 
 
 class _Chooser:
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
+        self._trial = FileSlots(graph)
         self.rules: Rules = {}
         self._own_size, self._length = cache(size_in_steps), cache(Length.of)
 
@@ -97,7 +99,7 @@ class _Chooser:
             op = node.as_(ops.Sliding)
             if op and len(sources) == 1 and (window := op.window(node, axis)) and not window.is_idle:
                 return self._slid(node, op, _unmerged(node, source))
-        return Stepwise.of(node, sources, self._own_size)
+        return Stepwise.of(node, sources, self._own_size, self._trial)
 
     def _cropped(self, node: Node, cut: ops.Narrow, source: Flowing) -> Fixed | Flowing | None:
         size = node.shape[cut.axis]

@@ -2,25 +2,29 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any
 
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import TIME, Dim, axes_with, mentions, quotient
-from seqx.exporter.ir.flow import MIXES_STEPS, SO_FAR, Chunk, Flow, NotStreamable, Slot, Slots, Streamed
+from seqx.exporter.ir.flow import MIXES_STEPS, SO_FAR, CacheSlot, Chunk, Flow, NotStreamable, Slot, Slots
 from seqx.exporter.ir.node import Node, make
 from seqx.exporter.ir.resizing import resizer
 from seqx.exporter.streaming.hops.rules import Call, Flowing, Uniform
 from seqx.exporter.streaming.hops.spans import Reach, Span
+from seqx.exporter.streaming.slots import FileSlots
 
 
 @dataclass(eq=False)
 class Stepwise(Flowing):
     own: Chunk | None = None  # the op on stand-ins, whose length is `time`
     uniform: list[Node] = field(default_factory=list)  # arguments that take whatever size the others have
+    has_cache: bool = False
 
     @classmethod
-    def of(cls, node: Node, sources: Mapping[Node, Flowing], own_size: Callable[[Dim, Dim], Dim | None]) -> "Stepwise":
-        """`sources` has the arguments that flow."""
+    def of(
+        cls, node: Node, sources: Mapping[Node, Flowing], own_size: Callable[[Dim, Dim], Dim | None], trial: FileSlots
+    ) -> "Stepwise":
+        """`sources` has the arguments that flow. The `trial` shows which states the op takes."""
         varying = {arg: rule for arg, rule in sources.items() if not isinstance(rule, Uniform)} or sources
         length, *others = {rule.length for rule in varying.values()}
         if others:
@@ -38,7 +42,7 @@ class Stepwise(Flowing):
             for arg, own in zip(node.args, args, strict=True)
         ]
         whole = replace(make(resize(node.op), tuple(args)), origin=node.origin)
-        own = Chunk(whole, args, flows, trial := _Trial(node))
+        own, earlier = Chunk(whole, args, flows, trial), len(trial.states)
         flow = own.streamed().flow
         if flow is None or flow is SO_FAR:
             raise NotStreamable(node, "reads the sequence's last step, which a stream with a hop cannot give early")
@@ -51,7 +55,8 @@ class Stepwise(Flowing):
             own,
             [arg for arg in sources if arg not in varying],
             only_moves=moves,
-            is_recurrent=trial.carries,
+            has_cache=any(state.is_cache for state in trial.states[earlier:]),
+            is_recurrent=len(trial.states) > earlier,
         )
 
     def built(self, call: Call, span: Span) -> Node:
@@ -73,15 +78,20 @@ class Stepwise(Flowing):
             return resizer(sized)(own.whole.op)(*args)
         resize, states = resizer(sized, dict(zip(own.args, args, strict=True))), call.slots.states
         earlier = len(states)
-        streamed: Streamed = replace(own, slots=_Late(call, -span.start // self.per_hop(call))).streamed()
+        per_hop = self.per_hop(call)
+        streamed = replace(own, slots=_Late(call.slots, -span.start // per_hop, per_hop)).streamed()
         states[earlier:] = [replace(state, present=resize(state.present)) for state in states[earlier:]]
         return resize(streamed.node)
 
     def _harmless(self, call: Call, span: Span, place: int) -> Node:
-        """An arbitrary index or integer divisor could stop the run, although its step is dropped."""
+        """An arbitrary index or integer divisor could stop the run, although its step is dropped.
+
+        And a NaN in a cache would reach earlier steps, since a mask only gives it no weight.
+        """
         node, arg = self.node, self.node.args[place]
         x, rule = call.steps(arg, span), call.flowing(arg)
-        if place != 1 or not node.is_(ops.Division, ops.Lookup) or x.dtype.is_floating_point:
+        may_stop = place == 1 and node.is_(ops.Division, ops.Lookup)
+        if not (self.has_cache if x.dtype.is_floating_point else may_stop):
             return x
         return ops.Where.of(rule.spread(call.clock.is_within(rule.length, span), x), x, int(node.is_(ops.Division)))
 
@@ -107,38 +117,24 @@ def _uniform_flow(x: Node) -> Flow:
     return Flow(axis, TIME, 1 if x.shape[axis] == TIME else None)
 
 
-@dataclass
-class _Trial:
-    """Finds whether an op has a state."""
-
-    node: Node
-    carries: bool = False
-
-    def carry(self, kind: str, initial: Node) -> Slot:
-        self.carries = True
-        return Slot(initial, lambda value: None)
-
-    def cache(self, *args: Any, **options: Any) -> NoReturn:
-        raise NotStreamable(self.node, "needs a cache, which a stream with a hop cannot keep")
-
-    position = cache
-
-
 @dataclass(frozen=True)
 class _Late:
     """The states of an op whose first step comes in a later hop. A call starts there, and takes the initial values."""
 
-    call: Call
+    slots: Slots
     start: int
+    per_hop: int
 
     def carry(self, kind: str, initial: Node) -> Slot:
-        slots: Slots = self.call.slots
         if not self.start:
-            return slots.carry(kind, initial)
-        value, keep = slots.carry(kind, build.full(0, initial.shape, initial.dtype))
-        return Slot(ops.Where.of(ops.Eq.of(slots.position(), self.start), initial, value), keep)
+            return self.slots.carry(kind, initial)
+        value, keep = self.slots.carry(kind, build.full(0, initial.shape, initial.dtype))
+        return Slot(ops.Where.of(ops.Eq.of(self.slots.position(), self.start), initial, value), keep)
 
-    def cache(self, *args: Any, **options: Any) -> NoReturn:
-        raise AssertionError("the trial has refused it")
+    def cache(self, kind: str, steps: Node, axis: int, window: int | None) -> CacheSlot:
+        return self.slots.cache(kind, steps, axis, window)
 
-    position = cache
+    def position(self) -> Node:
+        """Each call before the start writes the first slots of a cache, which the true steps then take."""
+        hops = self.slots.position()
+        return ops.Mul.of(ops.Maximum.of(ops.Sub.of(hops, self.start), 0) if self.start else hops, self.per_hop)

@@ -12,11 +12,13 @@ from seqx.exporter.ir.dims import with_size
 from seqx.exporter.ir.node import Node, coming_from
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.streaming.fixed_rows import copy_to_rows
+from seqx.exporter.streaming.hops.attention import with_caches
 from seqx.exporter.streaming.hops.choosing import Rules, choose_rules
 from seqx.exporter.streaming.hops.clock import Clock
 from seqx.exporter.streaming.hops.rules import Fixed, Flowing
 from seqx.exporter.streaming.hops.spans import Reach, Span, apart, cut, together
 from seqx.exporter.streaming.hops.spellings import respelled
+from seqx.exporter.streaming.hops.stepwise import Stepwise
 from seqx.exporter.streaming.hops.timing import Timing, best_timing
 from seqx.exporter.streaming.separate_rows import separate_rows
 from seqx.exporter.streaming.slots import FileSlots
@@ -31,11 +33,13 @@ class HopPlan:
     manifest: Manifest  # as it will be, but for the states
 
 
-def plan_hops(graph: Graph, manifest: Manifest) -> HopPlan:
+def plan_hops(graph: Graph, manifest: Manifest, kernels: bool) -> HopPlan:
     """Raises `NotStreamable` at the first node that has no rule."""
-    graph = graph.rewrite(respelled)
+    graph = with_caches(graph, manifest.max_length, kernels).rewrite(respelled)
     rules = choose_rules(graph)
     timing = best_timing(rules, graph.outputs, manifest.step_batch is not None)
+
+    cached = [rule for rule in rules.values() if isinstance(rule, Stepwise) and rule.has_cache]
 
     def described(spec: Output, node: Node, delay: int) -> Output:
         rule = rules[node]
@@ -49,6 +53,7 @@ def plan_hops(graph: Graph, manifest: Manifest) -> HopPlan:
         outputs=tuple(map(described, manifest.outputs, graph.outputs, timing.output_delays)),
         hop=timing.hop,
         lead=timing.lead,
+        hop_slots=max((rule.length.per(timing.hop) for rule in cached), default=1),
         first_calls=() if manifest.step_batch else timing.first_calls,
     )
     return HopPlan(graph, rules, timing, manifest)
