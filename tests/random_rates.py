@@ -63,6 +63,11 @@ def repetition(dice, keep):
     return dice.choice([lambda x: F.interpolate(x, scale_factor=2), lambda x: x.repeat_interleave(3, 2)])
 
 
+def interpolation(dice, keep):
+    scale, mode = dice.choice([0.25, 0.5, 2, 4]), dice.choice(["linear", "linear", "nearest", "nearest-exact"])
+    return lambda x: F.interpolate(x, scale_factor=scale, mode=mode)
+
+
 def framing(dice, keep):
     width, stride = dice.randint(2, 7), dice.randint(1, 3)
     keep(mix := nn.Linear(width, 1))
@@ -105,7 +110,7 @@ def attention(dice, keep):
 
 WINDOWS = [convolution, transposed, framing, overlap_add]
 KINDS = [*WINDOWS, pooling, padding, to_a_multiple, crop, repetition, skip_between_rates, recurrence, positions]
-KINDS += [attention]
+KINDS += [interpolation, attention]
 
 
 def random_stack(seed, kinds=KINDS):

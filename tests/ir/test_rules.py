@@ -9,6 +9,7 @@ from small_graphs import Dice, assert_equal, computed, graph_of, sequence
 from seqx.exporter.ir import build, ops
 from seqx.exporter.ir.dims import BATCH, product, with_size
 from seqx.exporter.ir.rewrite import cut_along
+from seqx.exporter.streaming.hops.attention import OnCaches
 from seqx.exporter.streaming.make_stateful import make_stateful
 from seqx.ops.signatures import RMS_NORM
 
@@ -32,6 +33,7 @@ SHORT_LIVED = {
     ops.Keys,
     ops.KeyPositions,
     ops.SumOfLater,
+    OnCaches,
 }
 SPLIT = kinds_under(ops.ComplexView)  # before anything is written
 FUSED_BEFORE = {ops.Recurrence, ops.GeometricWeights, *kinds_under(ops.Fourier)}

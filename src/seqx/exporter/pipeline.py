@@ -170,7 +170,7 @@ def export(
             original = Original(model, manifest, example.named)
             manifest = replace(manifest, cases=cases.record(original, manifest))
             announce("Writing the file")
-            sizes = {BATCH: batch, TIME: 1, **describe.step_capacities(stateful, manifest.max_length)} if step else {}
+            sizes = {BATCH: batch, TIME: 1, **describe.step_capacities(stateful, manifest)} if step else {}
             options = OnnxOptions(captured.opset, inline, sizes) if captured.opset else None
             manifest = _write(model, stateful, manifest, options, draft)
             if length := length_with_another_answer(draft, original):
@@ -286,9 +286,7 @@ def _with_state(
         graph, manifest = with_state(graph, manifest, kernels, assumes_remainder)
     except NotStreamable as reason:
         return graph, _without_state(manifest, str(reason))
-    states = describe.states_of(
-        graph, describe.step_capacities(graph, manifest.max_length) if manifest.step_batch else {}
-    )
+    states = describe.states_of(graph, describe.step_capacities(graph, manifest) if manifest.step_batch else {})
     version = 2 if manifest.hop or any(state.cache_axis != 1 or state.window for state in states) else 1
     return graph, replace(manifest, states=states, format_version=version)
 

@@ -13,7 +13,7 @@ from seqx.exporter.capture.lowerings.registry import lowers
 from seqx.exporter.capture.sizes import needs
 from seqx.exporter.capture.tensors import Refusal
 from seqx.exporter.ir import build, ops
-from seqx.exporter.ir.dims import Dim, floor_div, is_static, quotient, tidy
+from seqx.exporter.ir.dims import Dim, floor_div, is_static, quotient, tidy, with_size
 from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.windows import along
 
@@ -41,6 +41,13 @@ class _Change(NamedTuple):
         times = quotient(self.new, self.old)
         return self.is_even and isinstance(times, int) and Fraction(float(np.float32(1 / times))) * times >= 1
 
+    @property
+    def binary_ratio(self) -> Fraction | None:
+        """Where a size that varies is scaled by a power of 2. PyTorch then finds its places with no rounding."""
+        ratio = sympy.Rational(self.scale) if self.scale else sympy.cancel(sympy.sympify(self.new) / self.old)
+        is_binary = not is_static(self.old) and ratio.is_Rational and int(ratio.p * ratio.q).bit_count() == 1
+        return Fraction(ratio.p, ratio.q) if is_binary and ratio != 1 else None
+
     def ratio(self, corners: bool, dtype: torch.dtype) -> Node:
         old, new = (build.scalar(size - int(corners), dtype) for size in (self.old, self.new))
         if corners:
@@ -67,7 +74,13 @@ def whole_size(size: Dim) -> Dim:
     return _scaled(rest.args[0], float(scale)) if type(rest).__name__ == "ToFloat" else size
 
 
+def _every(x: Node, change: _Change, first: int, step: int) -> Node:
+    return build.narrow(x, change.axis, first, first + (change.new - 1) * step + 1, step)
+
+
 def _nearest(x: Node, change: _Change, mode: str, sizes: list[Dim]) -> Node:
+    if (share := change.binary_ratio) and share < 1 and len(sizes) == 1:
+        return _every(x, change, share.denominator // 2 * (mode == _NEAREST_EXACT), share.denominator)
     index, ratio = build.cast(build.iota(change.new), torch.float32), change.ratio(False, torch.float32)
     if mode == _NEAREST and len(sizes) == 2 and not change.is_even:
         # PyTorch's kernel for small images drops the scale of an axis that keeps its size, or doubles it.
@@ -94,6 +107,8 @@ def _kernel(mode: str, distance: Node, sharpness: float) -> Node:
 
 
 def _blended(x: Node, change: _Change, mode: str, corners: bool) -> Node:
+    if mode == _LINEAR and not corners and (share := change.binary_ratio):
+        return _blended_in_phases(x, change, share)
     # PyTorch's multiplication and subtraction round as one.
     ratio, index = (build.cast(v, torch.float64) for v in (change.ratio(corners, x.dtype), build.iota(change.new)))
     half = 0.0 if corners else 0.5
@@ -107,6 +122,20 @@ def _blended(x: Node, change: _Change, mode: str, corners: bool) -> Node:
         weights = _kernel(mode, ops.Abs.of(ops.Sub.of(ops.Sub.of(source, below), offset)), -0.75)
         terms.append(ops.Mul.of(build.gather(x, places, change.axis), along(weights, change.axis, x.rank)))
     return reduce(ops.Add.of, terms)
+
+
+def _blended_in_phases(x: Node, change: _Change, ratio: Fraction) -> Node:
+    """The weights repeat, so slices serve in place of look-ups. Unlike those, they can stream."""
+    if ratio < 1:
+        step = ratio.denominator
+        return ops.Add.of(*(ops.Mul.of(_every(x, change, step // 2 - back, step), 0.5) for back in (1, 0)))
+    axis, old, times = change.axis, change.old, ratio.numerator
+    padded = build.concat([build.narrow(x, axis, 0, 1), x, build.narrow(x, axis, old - 1, old)], axis)
+    later = along(build.constant(((torch.arange(times) + 0.5) / times).to(x.dtype)), axis + 1, x.rank + 1)
+    first, second = (build.unsqueeze(build.narrow(padded, axis, start, start + old + 1), axis + 1) for start in (0, 1))
+    between = ops.Add.of(ops.Mul.of(first, ops.Sub.of(1, later)), ops.Mul.of(second, later))
+    between = build.reshape(between, with_size(x.shape, axis, (old + 1) * times))
+    return build.narrow(between, axis, times // 2, times // 2 + change.new)
 
 
 def _smoothed(x: Node, change: _Change, mode: str, corners: bool) -> Node:
