@@ -7,12 +7,12 @@ divides what is written and multiplies what is read, until a later step applies 
 from typing import Any, NamedTuple
 
 from seqx.kernels.cpu.runs import copy, prefetch_run
-from seqx.kernels.cpu.target import LANES, REGISTERS, inline
+from seqx.kernels.cpu.target import LANES, inline
 from seqx.kernels.cpu.tiles import FLOAT_BYTES
 from seqx.kernels.cpu.vector import every, fma, load_first, local, splat, store_first
 from seqx.ops.signatures import ALONG_B
 
-VECTORS = REGISTERS // 8
+VECTORS = 4
 HALF = VECTORS // 2
 STRIP_BYTES = 32 * 1024  # to stay in the first-level cache
 ROWS_AHEAD = 8
@@ -42,7 +42,7 @@ class Factors(NamedTuple):
 
 @inline
 def widest_strip(rows):
-    return (HALF if HALF > 1 and rows * VECTORS * LANES * FLOAT_BYTES > STRIP_BYTES else VECTORS) * LANES
+    return (HALF if rows * VECTORS * LANES * FLOAT_BYTES > STRIP_BYTES else VECTORS) * LANES
 
 
 @inline

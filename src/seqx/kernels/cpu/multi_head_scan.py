@@ -106,7 +106,7 @@ def run(op, phase, tile):
     elif count == VECTORS * LANES:
         _scan(op, VECTORS, LANES, row, head, first)
     else:
-        halved = HALF * LANES if HALF > 1 and count >= HALF * LANES else 0
+        halved = HALF * LANES if count >= HALF * LANES else 0
         if halved:
             _scan(op, HALF, LANES, row, head, first)
         for c in range(halved, count, LANES):
