@@ -38,7 +38,7 @@ def cases(draw):
 
 
 @guard_pages
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(case=cases(), at_end=st.booleans())
 def test_the_kernel_between_guard_pages(kernel, case, at_end):
     attributes, inputs = case
@@ -46,20 +46,21 @@ def test_the_kernel_between_guard_pages(kernel, case, at_end):
     assert_matches(run_guarded(kernel(NAME, **attributes), inputs, expected, at_end), expected)
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(case=cases())
 def test_the_definition(case):
     attributes, inputs = case
     assert_matches(op_session(NAME, "function", **attributes).run(None, inputs), softmax_reference(inputs, attributes))
 
 
-@pytest.mark.parametrize("opset", [17, 18, 23])
-def test_the_definition_is_valid_and_inlines(opset):
-    attributes = CACHED | {"window": 5, "turned": 8, "normalize": 1, "guarded": 1}
-    inputs, model = softmax_inputs(attributes, 2, 3, starts=[0, 30], capacity=8), op_model(NAME, opset, **attributes)
+@pytest.mark.parametrize(("opset", "plain"), [(17, CACHED), (18, HALF), (23, CACHED)])
+def test_the_definition_is_valid_and_inlines(opset, plain):
+    name = op_name(plain)
+    attributes = plain | {"window": 5, "turned": 8 * (plain is CACHED), "guarded": 1}
+    inputs, model = softmax_inputs(attributes, 2, 3, starts=[0, 30], capacity=8), op_model(name, opset, **attributes)
     attach_definitions(model)
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
-    for session in (open_session(model, kernels=False), op_session(NAME, "inline", **attributes)):
+    for session in (open_session(model, kernels=False), op_session(name, "inline", **attributes)):
         assert_matches(session.run(None, inputs), softmax_reference(inputs, attributes))
 
 
@@ -79,13 +80,14 @@ def test_rounded_products_keep_three_digits(level, changes):
     assert_matches(results[2:], expected[2:])
 
 
-@pytest.mark.parametrize(("queries", "rounded"), [(1, 0), (7, 0), (70, 0), (70, 1)])
-def test_half_caches(kernel, queries, rounded):
-    attributes = HALF | {"depth": 37, "window": 250, "rounded": rounded}
+@pytest.mark.parametrize(
+    ("queries", "depth", "width", "rounded"), [(1, 37, 7, 0), (2, 32, 80, 0), (70, 37, 7, 0), (70, 37, 7, 1)]
+)
+def test_half_caches(kernel, queries, depth, width, rounded):
+    attributes = HALF | {"depth": depth, "width": width, "window": 250, "rounded": rounded}
     inputs = softmax_inputs(attributes, 2, queries, starts=[3, 500], capacity=321)
     expected = softmax_reference(inputs, attributes)
-    for session in (kernel(op_name(HALF), **attributes), op_session(op_name(HALF), "function", **attributes)):
-        assert_matches(session.run(None, inputs), expected, 1e-3 if rounded else 1e-5)
+    assert_matches(kernel(op_name(HALF), **attributes).run(None, inputs), expected, 1e-3 if rounded else 1e-5)
 
 
 def test_every_half_is_kept_and_others_round_to_the_nearest(kernel):

@@ -14,7 +14,7 @@ _MODULES = ("seqx", "hops", "check", "sampling", "generate", "text", "chat", "pa
 def write(model: Model, folder: Path) -> list[str]:
     model.require_one_file("web")
     manifest = model.manifest
-    groups = manifest.inputs, manifest.outputs, manifest.states
+    groups = manifest.inputs, manifest.outputs, [state for state in manifest.states if not state.in_place]
     if halves := [spec.name for group in groups for spec in group if spec.dtype == "float16"]:
         raise InputError(f"{halves[0]} is float16, which the web module does not drive. Export it as float32.")
     model.copy_to(folder)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from seqx.onnx_file import load_onnx, save_onnx
 from seqx.parity.criteria import Budget
+from seqx.quantization.attention import narrow_attention
 from seqx.quantization.calibration import observe
 from seqx.quantization.encoding import Encoded, encode
 from seqx.quantization.evaluation import errors_along
@@ -35,6 +36,7 @@ class Candidates:
         self.model, self.manifest = load_onnx(path), manifest
         self.scratch, self.threads, self.progress = scratch, threads, progress
         self.layers = layers_of(self.model, manifest)
+        self.half_caches: set[str] | None = None  # None leaves attention as it is
         self._moments: dict[str, Any] = {}
         self._encoded: dict[str, Encoded | EncodedStack] = {}
 
@@ -66,10 +68,13 @@ class Candidates:
             elif plan[layer.name] < 16:
                 rewriter.pack(layer, self._encode(layer, plan[layer.name]))
         PlainRewriter(model, plain).rewrite(inline)
+        manifest = self.manifest
+        if self.half_caches is not None:
+            manifest = narrow_attention(model, manifest, self.half_caches)
         rewriter.finish(inline, static=self.manifest.step_batch is not None)
         computed = {value.name for node in model.graph for value in node.outputs}
         taps = tuple(tap for tap in self.manifest.taps if tap.value in computed)
-        manifest = replace(self.manifest, taps=taps, quantization=record)
+        manifest = replace(manifest, taps=taps, quantization=record)
         model.metadata_props[METADATA_KEY] = manifest.to_json()
         save_onnx(model, path)
         return manifest

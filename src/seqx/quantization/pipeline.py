@@ -13,6 +13,7 @@ from seqx.parity.checker import replay
 from seqx.parity.lean_session import LeanSession
 from seqx.parity.runs import run_simply
 from seqx.parity.schedule import CHECK_SEED, FULL, Probe, Schedule
+from seqx.quantization.attention import caches_that_fit
 from seqx.quantization.candidates import Candidates
 from seqx.quantization.evaluation import Errors, errors_along, fails_the_check, perplexity
 from seqx.quantization.modes import Mode, budget_for, choose_mode
@@ -119,6 +120,7 @@ class _Quantization:
         samples = gather(original, data, tokenizer, thorough=compensated)
         if self.mode.bits < 16:
             self.progress("Calibrating")
+            candidates.half_caches = caches_that_fit(original, self._shortened(samples.held_out, 2, _SENSITIVITY_STEPS))
             del original, self.original  # one copy of the weights at a time
             candidates.calibrate(samples.calibration, full=compensated)
         first = first_plan(candidates.layers, self.mode, candidates.heads())
@@ -163,7 +165,9 @@ class _Quantization:
             del session  # it may hold the draft's weights open
             harm = harm or candidates.harm(first, self._shortened(probe, 2, _SENSITIVITY_STEPS), self.budget)
             better = promoted(candidates.layers, first, plan, harm, _AIM / share)
-            if better == plan:
+            if better == plan and candidates.half_caches:
+                candidates.half_caches, better = None, first
+            elif better == plan:
                 raise CheckError(
                     f"{self.mode.name} cannot meet the budget, {self.budget.amount}, even with "
                     f"{MOST_GROWTH - 1:.0%} more bytes for the most sensitive layers, so {out} was not written.\n"

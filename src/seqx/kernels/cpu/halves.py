@@ -21,7 +21,7 @@ def _floats(value):
 
 
 @primitive(FLOATS, None)
-def _load_halves(builder, pointer):
+def load_halves(builder, pointer):
     bits = builder.load(builder.bitcast(pointer, _BITS.as_pointer()), align=2)
     if _HAS_INSTRUCTIONS:
         return builder.fpext(builder.bitcast(bits, _HALVES), FLOATS.llvm)
@@ -60,11 +60,11 @@ def _store_halves(builder, pointer, x):
 def widen(floats, halves, count):
     whole, rest = count & -LANES, local(LANES, np.uint16(0))
     for at in range(0, whole, LANES):
-        store(floats + at, _load_halves(halves + at))
+        store(floats + at, load_halves(halves + at))
     if whole < count:
         for i in range(LANES):
             rest[i] = halves[min(whole + i, count - 1)]
-        store_first(floats + whole, _load_halves(rest), count - whole)
+        store_first(floats + whole, load_halves(rest), count - whole)
 
 
 @routine

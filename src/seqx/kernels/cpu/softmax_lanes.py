@@ -5,6 +5,7 @@ A block's weights are taken against its own peak. Its sums then join those so fa
 
 from seqx.kernels.cpu.elementary import LOG2_E, exp2_each
 from seqx.kernels.cpu.matrices import SPAN, VECTORS, Upcoming, lanes_to_rows, multiplier, multiply, rows_to_lanes
+from seqx.kernels.cpu.outlining import keep_apart
 from seqx.kernels.cpu.runs import copy, fill
 from seqx.kernels.cpu.softmax_cache import as_is, caches, read, shorts
 from seqx.kernels.cpu.softmax_pairs import (
@@ -84,22 +85,26 @@ _multiply_pairs_and_join = multiplier(add_pair_products, _join_integers)
 
 @routine
 def _score(scores, keys, count, queries, depth, upcoming):
+    keep_apart()
     multiply(scores, count, keys, depth, 1, queries, depth, False, upcoming)
 
 
 @routine
 def _mix(sums, values, count, width, memory, upcoming):
+    keep_apart()
     _multiply_and_join(sums, width, values, 1, width, memory + SCORES, count, memory, upcoming)
 
 
 @routine
 def _score_pairs(memory, block, count, half, upcoming):
+    keep_apart()
     units = memory + UNITS, block + KEY_UNITS
     _multiply_pairs(memory + SCORES, count, block + KEYS, half, 1, memory + QUERIES, half, units, upcoming)
 
 
 @routine
 def _mix_pairs(sums, values, count, width, memory, upcoming):
+    keep_apart()
     _multiply_pairs_and_join(sums, width, values, 1, width, memory + SCORES, count, memory, upcoming)
 
 
@@ -151,16 +156,19 @@ def _weigh(memory, count, in_pairs, value_unit):
 
 @routine
 def _weigh_floats(memory, count):
+    keep_apart()
     _weigh(memory, count, False, 1.0)
 
 
 @routine
 def _weigh_pairs(memory, count, value_unit):
+    keep_apart()
     _weigh(memory, count, True, value_unit)
 
 
 @routine
 def _add_biases(op, row, group, first, lanes, slot, count):
+    keep_apart()
     by_lane = op.scratch + _spare_at(op)
     by_row = by_lane + BLOCK * SPAN
     for i in range(lanes):
@@ -172,6 +180,7 @@ def _add_biases(op, row, group, first, lanes, slot, count):
 @routine
 def attend_in_lanes(op, tile, blocks):
     """`blocks` is the number that each row and group has in pairs, or 0 to multiply floats."""
+    keep_apart()
     row_and_group, number = split(tile, pieces(readers(op), SPAN))
     row, group = split(row_and_group, op.groups)
     first = number * SPAN

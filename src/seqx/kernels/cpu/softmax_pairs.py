@@ -9,6 +9,7 @@ import math
 from llvmlite import ir
 
 from seqx.kernels.cpu.matrices import SPAN
+from seqx.kernels.cpu.outlining import keep_apart
 from seqx.kernels.cpu.runs import copy, dot
 from seqx.kernels.cpu.softmax_cache import (
     caches,
@@ -126,6 +127,7 @@ def _pair_runs(result, first, count, second, second_count, factor):
 
 @routine
 def pair_block(op, tile, blocks):
+    keep_apart()
     row_and_group, number = split(tile, blocks)
     row, group = split(row_and_group, op.groups)
     low, high = visible(op, row, 0, op.queries - 1)

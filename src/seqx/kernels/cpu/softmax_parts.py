@@ -6,6 +6,7 @@ A group's heads share their keys, so a *reader* is one query in one of those hea
 import numpy as np
 
 from seqx.kernels.cpu.elementary import LOG2_E, exp2, tanh
+from seqx.kernels.cpu.outlining import keep_apart
 from seqx.kernels.cpu.runs import copy, dot, prefetch_run, scale
 from seqx.kernels.cpu.softmax_cache import slots
 from seqx.kernels.cpu.target import LANES, inline, routine
@@ -125,6 +126,7 @@ def biases_of(op, row, group, reader):
 
 @routine
 def cap_scores(scores, count, cap):
+    keep_apart()
     for at in range(0, count, LANES):
         store(scores + at, tanh(load(scores + at)) * cap)
 
@@ -145,6 +147,7 @@ def weight(score, peak):
 @routine
 def write_result(op, row, group, reader, sums, peak, total):
     """`sums` and `total` are those of the weights `exp(score - peak)`."""
+    keep_apart()
     query, head = query_and_head(op, group, reader)
     place = (row * op.queries + query) * op.heads + head
     op.peaks[place] = HIDDEN if total == 0 else peak

@@ -1,11 +1,11 @@
-"""SoftmaxAttention for a few readers, which is bound by reading the cache. The lanes hold channels, and then keys.
+"""SoftmaxAttention for a few readers, which is bound by reading the cache.
 
 A tile takes one stretch of the keys for all of a group's readers, and a later phase merges the stretches.
 """
 
-from seqx.kernels.cpu.matrices import LOG2_LANES
-from seqx.kernels.cpu.runs import add_scaled, copy, dot, fill, prefetch_run, scale
-from seqx.kernels.cpu.softmax_cache import as_is, caches, in_lines, own_cache_floats, read, shorts, slots
+from seqx.kernels.cpu.outlining import keep_apart
+from seqx.kernels.cpu.runs import add_scaled, copy, fill, prefetch_run, scale
+from seqx.kernels.cpu.softmax_cache import as_is, as_shorts, caches, in_lines, own_cache_floats, read, shorts, slots
 from seqx.kernels.cpu.softmax_parts import (
     BLOCK,
     HIDDEN,
@@ -21,33 +21,20 @@ from seqx.kernels.cpu.softmax_parts import (
     weight,
     write_result,
 )
+from seqx.kernels.cpu.softmax_teams import KEYS, TEAM, mix_team, score_team
 from seqx.kernels.cpu.target import LANES, inline, routine
 from seqx.kernels.cpu.tiles import LINE, pieces, split
-from seqx.kernels.cpu.vector import (
-    at_least,
-    fma,
-    interleave_high,
-    interleave_low,
-    lane_max,
-    lane_sum,
-    load,
-    load_first,
-    local,
-    splat,
-    store,
-    store_first,
-)
+from seqx.kernels.cpu.vector import FLOATS, at_least, lane_max, load, local, primitive, shuffle, splat, store
 
-ENOUGH_TILES = 12
+ENOUGH_TILES = 6
 SHORTEST_STRETCH = 2 * BLOCK
-WIDE = 4  # vectors of a result that are summed at once
-TOGETHER = 16  # keys that stay in the first cache while every reader takes them
-PEAK, TOTAL, SUMS = 0, 1, 16  # within a reader's part
+PEAK, TOTAL, SUMS = 0, 1, LINE  # within a reader's part
+SCORES = BLOCK * TEAM
 
 
 @inline
 def count_stretches(op, seen):
-    """How many, if a row sees up to so many keys. An even number leaves neither of two threads idle."""
+    """If a row sees up to so many keys. An even number of tiles leaves neither of two threads idle."""
     count = min(pieces(seen, SHORTEST_STRETCH), pieces(ENOUGH_TILES, op.batch * op.groups))
     return count + count * op.batch * op.groups % 2 if count > 1 else 1
 
@@ -58,149 +45,125 @@ def part_floats(op):
 
 
 @inline
+def _is_read_in_place(op):
+    return shorts(op) == 2 or (op.depth | op.width) % LANES == 0
+
+
+@inline
 def row_scratch_floats(op):
-    return readers(op) * (BLOCK + op.depth + part_floats(op)) + LINE + TOGETHER * max(op.depth, op.width)
+    spare = SCORES if _is_read_in_place(op) else SCORES + BLOCK * max(op.depth, op.width)
+    return SCORES + readers(op) * part_floats(op) + in_lines(readers(op) * op.depth) + spare
 
 
-@inline
-def _sum_each(vectors):
-    """Lane i gets the sum of vector i."""
-    for level in range(LOG2_LANES):
-        half = LANES >> (level + 1)
-        for i in range(LANES // 2):
-            if i < half:
-                first, second = vectors[i], vectors[i + half]
-                vectors[i] = interleave_low(first, second) + interleave_high(first, second)
-    return vectors[0]
-
-
-@inline
-def _dots(query, keys, depth):
-    """With LANES keys."""
-    sums, whole = local(LANES, splat(0)), depth & -LANES
-    for j in range(LANES):
-        sums[j] = splat(0)
-    for at in range(0, whole, LANES):
-        for j in range(LANES):
-            sums[j] = fma(load(query + at), load(keys + j * depth + at), sums[j])
-    if whole < depth:
-        left = (depth - whole) % LANES
-        for j in range(LANES):
-            sums[j] = fma(load_first(query + whole, left), load_first(keys + j * depth + whole, left), sums[j])
-    return _sum_each(sums)
+@primitive(FLOATS, FLOATS)
+def _next_key(builder, x):
+    return shuffle(builder, x, x, [(lane + TEAM) % LANES for lane in range(LANES)])
 
 
 @routine
-def _score(op, scores, queries, keys, steps, upcoming, spare):
-    """Also fetches as many values, at an even pace."""
-    count, depth, size = readers(op), op.depth, shorts(op)
-    share = pieces(TOGETHER * op.width * size, 2 * count)
-    for first in range(0, steps, TOGETHER):
-        taken = min(TOGETHER, steps - first)
-        floats = read(keys + first * depth * size, taken * depth, size, spare)
-        for i in range(count):
-            prefetch_run(as_is(upcoming + first * op.width * size) + i * share, share)
-            result, query = scores + i * BLOCK + first, queries + i * depth
-            for j in range(0, taken & -LANES, LANES):
-                store(result + j, _dots(query, floats + j * depth, depth))
-            for j in range(taken & -LANES, taken):
-                result[j] = dot(query, floats + j * depth, depth)
-
-
-@inline
-def _add_weighted(result, vectors, left, weights, values, steps, width):
-    sums = local(WIDE, splat(0))
-    for v in range(vectors):
-        sums[v] = splat(0)
-    for j in range(steps):
-        for v in range(vectors):
-            sums[v] = fma(load_first(values + j * width + v * LANES, left), weights[j], sums[v])
-    for v in range(vectors):
-        store_first(result + v * LANES, load(result + v * LANES) + sums[v], left)
-
-
-@routine
-def _mix(op, parts, weights, values, steps, upcoming, spare):
-    """Also fetches as many keys."""
-    count, width, size = readers(op), op.width, shorts(op)
-    wide, share = width & -(WIDE * LANES), pieces(TOGETHER * op.depth * size, 2 * count)
-    for first in range(0, steps, TOGETHER):
-        taken = min(TOGETHER, steps - first)
-        floats = read(values + first * width * size, taken * width, size, spare)
-        for i in range(count):
-            prefetch_run(as_is(upcoming + first * op.depth * size) + i * share, share)
-            result, own = parts + i * part_floats(op) + SUMS, weights + i * BLOCK + first
-            for at in range(0, wide, WIDE * LANES):
-                _add_weighted(result + at, WIDE, LANES, own, floats + at, taken, width)
-            for at in range(wide, width, LANES):
-                _add_weighted(result + at, 1, width - at, own, floats + at, taken, width)
-
-
-@inline
 def _raise_peak(part, peak, width):
-    if peak > part[PEAK]:
-        kept = lane_max(weight(part[PEAK], peak))
-        scale(part + SUMS, kept, width)
-        part[PEAK], part[TOTAL] = peak, part[TOTAL] * kept
-
-
-@inline
-def _weigh(part, scores, width):
-    peak, total = splat(LOWEST), splat(0)
-    for at in range(0, BLOCK, LANES):
-        peak = at_least(peak, load(scores + at))
-    _raise_peak(part, lane_max(peak), width)
-    for at in range(0, BLOCK, LANES):
-        store(scores + at, weight(load(scores + at), part[PEAK]))
-        total += load(scores + at)
-    part[TOTAL] += lane_sum(total)
+    keep_apart()
+    kept = lane_max(weight(part[PEAK], peak))
+    scale(part + SUMS, kept, width)
+    part[PEAK], part[TOTAL] = peak, part[TOTAL] * kept
 
 
 @routine
-def attend_by_rows(op, tile, count):
-    """`count` is the number of stretches."""
-    row_and_group, stretch = split(tile, count)
+def _weigh(parts, stride, members, scores, steps, width):
+    """Scores become weights."""
+    keep_apart()
+    peaks, totals, by_lane = splat(LOWEST), splat(0), local(LANES, scores[0])
+    for at in range(0, steps * TEAM, LANES):
+        peaks = at_least(peaks, load(scores + at))
+    for i in range(TEAM):
+        by_lane[i] = parts[min(i, members - 1) * stride + PEAK]
+    for i in range(TEAM, LANES):
+        by_lane[i] = LOWEST
+    peaks = at_least(peaks, load(by_lane))
+    for _ in range(KEYS - 1):
+        peaks = at_least(peaks, _next_key(peaks))
+    for at in range(0, steps * TEAM, LANES):
+        store(scores + at, weight(load(scores + at), peaks))
+        totals += load(scores + at)
+    store(by_lane, peaks)
+    for i in range(members):
+        if by_lane[i] > parts[i * stride + PEAK]:
+            _raise_peak(parts + i * stride, by_lane[i], width)
+    store(by_lane, totals)
+    for i in range(members):
+        for j in range(KEYS):
+            parts[i * stride + TOTAL] += by_lane[j * TEAM + i]
+
+
+@routine
+def _adjust(op, scores, spare, row, group, first, members, step, slot, steps):
+    if op.capped:
+        cap_scores(scores, steps * TEAM, op.cap)
+    for i in range(members if op.biased else 0):
+        biases = biases_of(op, row, group, first + i) + slot
+        for j in range(steps):
+            spare[j * TEAM + i] = biases[j]
+    add_biases(op, scores, spare, steps * TEAM if op.biased else 0)
+    for i in range(members if op.queries > 1 else 0):
+        query = query_and_head(op, group, first + i)[0]
+        low, high = visible(op, row, query, query)
+        for j in range(min(low - step, steps)):
+            scores[j * TEAM + i] = HIDDEN
+        for j in range(max(high - step, 0), steps):
+            scores[j * TEAM + i] = HIDDEN
+    for at in range(steps * TEAM, pieces(steps, KEYS) * LANES):
+        scores[at] = HIDDEN
+
+
+@inline
+def _source(op, cache, count, spare):
+    return cache if _is_read_in_place(op) else as_shorts(read(cache, count, 1, spare + SCORES))
+
+
+@routine
+def attend_by_rows(op, tile, stretches):
+    keep_apart()
+    row_and_group, stretch = split(tile, stretches)
     row, group = split(row_and_group, op.groups)
     low, high = visible(op, row, 0, op.queries - 1)
-    length = pieces(pieces(high - low, count), TOGETHER) * TOGETHER
+    length = pieces(pieces(high - low, stretches), KEYS) * KEYS
     step, high = low + stretch * length, min(low + (stretch + 1) * length, high)
-    own, stride = readers(op), part_floats(op)
-    scores, parts, queries = op.scratch, op.scratch + own * BLOCK, op.scratch + own * (BLOCK + stride)
-    spare = queries + in_lines(own * op.depth)
-    prefetch_run(as_is(caches(op, row, group, step % max(slots(op), 1))[0]), TOGETHER * op.depth)
+    own, stride, depth, width = readers(op), part_floats(op), op.depth, op.width
+    scores, parts, queries = op.scratch, op.scratch + SCORES, op.scratch + SCORES + own * stride
+    spare, size = queries + in_lines(own * depth), shorts(op) if _is_read_in_place(op) else 2
+    keys, values = caches(op, row, group, step % max(slots(op), 1))
+    prefetch_run(as_is(keys), min(BLOCK, high - step) * depth * shorts(op) // 2)
     prepare_queries(op, queries, row, group, 0, own)
-    fill(scores, 0.0, own * (BLOCK + stride))
+    prefetch_run(as_is(values), min(BLOCK, high - step) * width * shorts(op) // 2)
+    fill(parts, 0.0, own * stride)
     for i in range(own):
         parts[i * stride + PEAK] = LOWEST
     while step < high:
         slot, steps = next_block(op, step, high)
-        keys, values = caches(op, row, group, slot)
-        _score(op, scores, queries, keys, steps, values, spare)
-        if op.capped:
-            cap_scores(scores, own * BLOCK, op.cap)
-        for i in range(own):
-            if op.biased:
-                add_biases(op, scores + i * BLOCK, biases_of(op, row, group, i) + slot, steps)
-            query = query_and_head(op, group, i)[0]
-            first, end = visible(op, row, query, query)
-            shown = max(min(end - step, steps), 0)
-            fill(scores + i * BLOCK, HIDDEN, min(first - step, BLOCK))
-            fill(scores + i * BLOCK + shown, HIDDEN, BLOCK - shown)
-            _weigh(parts + i * stride, scores + i * BLOCK, op.width)
-        _mix(op, parts, scores, values, steps, keys + steps * op.depth * shorts(op), spare)
+        (keys, values), ahead = caches(op, row, group, slot), min(BLOCK, high - step - steps) * size
+        for first in range(0, own, TEAM):
+            members, team = min(TEAM, own - first), parts + first * stride
+            source = _source(op, keys, steps * depth, spare)
+            score_team(members, size, (scores, queries + first * depth, source, steps, depth, ahead * depth))
+            _adjust(op, scores, spare, row, group, first, members, step, slot, steps)
+            _weigh(team, stride, members, scores, steps, width)
+            source = _source(op, values, steps * width, spare)
+            mix_team(members, size, (team + SUMS, stride, scores, source, steps, width, ahead * width))
         step += steps
     copy(op.shared + own_cache_floats(op) + tile * own * stride, parts, own * stride)
 
 
 @routine
-def merge_stretches(op, tile, count):
+def merge_stretches(op, tile, stretches):
+    keep_apart()
     row, group = split(tile, op.groups)
     own, stride = readers(op), part_floats(op)
     for i in range(own):
-        first = op.shared + own_cache_floats(op) + (tile * count * own + i) * stride
-        for stretch in range(1, count):
+        first = op.shared + own_cache_floats(op) + (tile * stretches * own + i) * stride
+        for stretch in range(1, stretches):
             part = first + stretch * own * stride
-            _raise_peak(first, part[PEAK], op.width)
+            if part[PEAK] > first[PEAK]:
+                _raise_peak(first, part[PEAK], op.width)
             share = lane_max(weight(part[PEAK], first[PEAK]))
             add_scaled(first + SUMS, part + SUMS, share, op.width)
             first[TOTAL] += part[TOTAL] * share

@@ -8,6 +8,7 @@ const MOST_HOPS = 256; // in one call
 
 export const ARRAYS = {
   bool: Uint8Array,
+  float16: globalThis.Float16Array ?? Uint16Array, // as onnxruntime-web has it. Only caches, which are just moved.
   float32: Float32Array,
   float64: Float64Array,
   int8: Int8Array,
