@@ -192,7 +192,9 @@ class _Quantization:
         return Schedule(partial(run_simply, self.original), self.manifest, CHECK_SEED).run(FULL).probes
 
     def _shortened(self, inputs: Inputs, rows: int, steps: int) -> Inputs:
-        return select(self.manifest, inputs, slice(self.manifest.fitted_length(steps)), slice(rows))
+        return select(
+            self.manifest, inputs, slice(self.manifest.fitted_length(steps * (self.manifest.hop or 1))), slice(rows)
+        )
 
     def _errors(self, session: Session, inputs: Inputs, parts: int = 1) -> list[Errors]:
         size = batch_and_length(self.manifest, inputs)
