@@ -15,6 +15,7 @@ from seqx.exporter.ir.node import Node, Origin, walk
 from seqx.exporter.ir.rewrite import Graph, StateSlot
 from seqx.exporter.passes.keep_last_step import time_axis
 from seqx.exporter.passes.reject_negative_ids import wraps
+from seqx.ops.signatures import SOFTMAX_ATTENTION
 from seqx.parity.probes import describe
 from seqx.runtime.hops import hops_run
 from seqx.runtime.manifest import Input, Manifest, Output, Route, State
@@ -116,6 +117,13 @@ def fusions_of(graph: Graph) -> tuple[tuple[str, ...], tuple[str, ...]]:
         elif scan := node.as_(ops.Scan):
             unfused.append(f"{module}: the loop at {node.origin.line} stays a Scan: {scan.body.why_unfused}")
     return tuple(fused), tuple(unfused)
+
+
+def with_softmax(fused: tuple[str, ...], graph: Graph) -> tuple[str, ...]:
+    """The lines of the other fused ops, and those of the softmax attention, which is fused last."""
+    ending = f": {SOFTMAX_ATTENTION.name}"
+    others = (line for line in fused if not line.endswith(ending))
+    return (*others, *(line for line in fusions_of(graph)[0] if line.endswith(ending)))
 
 
 def unrolled_loops(graph: Graph) -> tuple[str, ...]:

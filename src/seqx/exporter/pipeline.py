@@ -307,7 +307,7 @@ def _write(
     else:
         if not (options.inline or options.step_sizes):
             graph = run(fuse_softmax, graph)
-            manifest = replace(manifest, fused=describe.fusions_of(graph)[0])
+            manifest = replace(manifest, fused=describe.with_softmax(manifest.fused, graph))
         names = {weight.data_ptr(): name for name, weight in (*model.named_buffers(), *model.named_parameters())}
         onnx_model, taps = to_onnx(graph, manifest, names, options)
         onnx_model.metadata_props[METADATA_KEY] = replace(manifest, taps=taps).to_json()
