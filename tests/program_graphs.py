@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from seqx.runtime.engine import kernel_library
 from seqx.runtime.programs.splicing import with_programs
 
-BATCH = "batch"
+BATCH, FREE = "batch", ("batch", "time")
 SIZES = (1, 2, 3, 4, 7, 16, 17, 32, 48)
 
 
@@ -80,9 +80,9 @@ class Draft:
         moves += [self.siblings]
         for _ in range(count):
             x = self.pick(self.values[-3:] if self.rng.random() < 0.6 else self.values)
-            fixed = [axis for axis, size in enumerate(self.shapes[x]) if size != BATCH]
+            fixed = [axis for axis, size in enumerate(self.shapes[x]) if size not in FREE]
             y = self.pick(moves)(x, list(self.shapes[x]), self.pick(fixed))
-            if y and math.prod(size for size in self.shapes[y] if size != BATCH) < 6000:
+            if y and math.prod(size for size in self.shapes[y] if size not in FREE) < 6000:
                 self.values.append(y)
 
     def partner(self, shape):
@@ -91,7 +91,7 @@ class Draft:
 
         if self.rng.random() < 0.7:
             return self.pick([x for x in self.values if fits(self.shapes[x])] or [self.weight(())])
-        return self.weight([1 if size == BATCH or self.rng.random() < 0.3 else size for size in shape])
+        return self.weight([1 if size in FREE or self.rng.random() < 0.3 else size for size in shape])
 
     def unary(self, x, shape, axis):
         if self.rng.random() < 0.15:
@@ -113,9 +113,9 @@ class Draft:
 
     def product(self, x, shape, axis):
         width = self.pick([*SIZES, 130, 300])
-        if shape[-1] == BATCH or len(shape) < 2:
+        if shape[-1] in FREE or len(shape) < 2:
             return None
-        if shape[-2] != BATCH and (choice := self.rng.random()) < 0.5:
+        if shape[-2] not in FREE and (choice := self.rng.random()) < 0.5:
             if choice < 0.25:
                 left = self.weight([width, shape[-2]], shape[-2] ** -0.5)
                 return self.node("MatMul", [left, x], [*shape[:-2], width, shape[-1]])
@@ -123,12 +123,12 @@ class Draft:
             turned = self.node("Transpose", [self.node("Tanh", [x])], [shape[i] for i in order], perm=order)
             square = self.node("MatMul", [x, turned], [*shape[:-1], shape[-2]])
             return self.node("Div", [square, self.constant(shape[-1], np.float32)])
-        groups = [1 if size == BATCH else size for size in shape[:-2]][-1:] if self.rng.random() < 0.4 else []
+        groups = [1 if size in FREE else size for size in shape[:-2]][-1:] if self.rng.random() < 0.4 else []
         y = self.node("MatMul", [x, self.weight([*groups, shape[-1], width], shape[-1] ** -0.5)], [*shape[:-1], width])
         return self.node("Add", [y, self.partner(self.shapes[y])]) if self.rng.random() < 0.6 else y
 
     def siblings(self, x, shape, axis):
-        if shape[-1] != BATCH:
+        if shape[-1] not in FREE:
             for width in self.rng.choice(SIZES, 3).tolist():
                 y = self.node("MatMul", [x, self.weight([shape[-1], width], shape[-1] ** -0.5)], [*shape[:-1], width])
                 self.values.append(self.node("Add", [y, self.weight([width])]))
@@ -161,18 +161,20 @@ class Draft:
         def rest(sizes):
             return (*sizes[:axis], *sizes[axis + 1 :], len(sizes))
 
-        others = [y for y in self.values if rest(self.shapes[y]) == rest(shape) and self.shapes[y][axis] != BATCH]
+        others = [y for y in self.values if rest(self.shapes[y]) == rest(shape) and self.shapes[y][axis] not in FREE]
         parts = [x, self.pick(others), self.pick(others)][: self.pick([2, 3])]
         shape[axis] = sum(self.shapes[part][axis] for part in parts)
         return self.node("Concat", parts, shape, axis=axis)
 
     def regroup(self, x, shape, axis):
-        if len(shape) > 2 and BATCH not in shape[axis : axis + 2]:
+        if len(shape) > 2 and not set(FREE) & set(shape[axis : axis + 2]):
             shape[axis : axis + 2] = [math.prod(shape[axis : axis + 2])]
         elif len(shape) < 5:
             first = self.pick([n for n in range(1, shape[axis] + 1) if shape[axis] % n == 0])
             shape[axis : axis + 1] = [first, shape[axis] // first]
-        return self.node("Reshape", [x, self.constant([-1 if size == BATCH else size for size in shape])], shape)
+        if set(FREE) <= set(shape):
+            return None
+        return self.node("Reshape", [x, self.constant([-1 if size in FREE else size for size in shape])], shape)
 
     def choose(self, x, shape, axis):
         """Both sides agree where the choice turns, so that a rounding error cannot make a jump."""
@@ -189,7 +191,7 @@ class Draft:
         )
 
     def loop(self, x, shape, axis):
-        if shape[0] == BATCH or shape[0] > 7 or len(shape) < 3 or self.depth > 1:
+        if shape[0] in FREE or shape[0] > 7 or len(shape) < 3 or self.depth > 1:
             return None
         return self.scan([self.pick(self.values) for _ in range(self.pick([1, 2]))], [x], 4)[-1]
 
@@ -222,7 +224,8 @@ class Draft:
 
     def model(self, inputs, outputs):
         inputs, outputs = ([typed(x, self.shapes[x]) for x in part] for part in (inputs, outputs))
-        return serialized(helper.make_graph(self.nodes, "main", inputs, outputs, self.constants))
+        known = [typed(x, self.shapes[x]) for node in self.nodes for x in node.output if x in self.values]
+        return serialized(helper.make_graph(self.nodes, "main", inputs, outputs, self.constants, value_info=known))
 
 
 def random_shape(draft):
@@ -238,6 +241,15 @@ def random_loop(seed):
     initial = [draft.input(shape) for shape in shapes[: draft.pick([1, 2, 3])]]
     fixed, sequences = draft.input(draft.pick(shapes)), [draft.new(["time", *shape]) for shape in shapes[1:]]
     return draft.model([*initial, fixed, *sequences], draft.scan(initial, sequences, 10))
+
+
+def random_rows(seed):
+    """Nodes outside any loop, over `batch` and `time`."""
+    draft = Draft(np.random.default_rng(seed))
+    rest = [draft.pick(SIZES[1:5]), 96][draft.pick([0, 1]) :]
+    inputs = [draft.input([BATCH, "time", *rest]), draft.input([BATCH, 1, *rest]), draft.input([1, "time", *rest])]
+    draft.grow(10)
+    return draft.model(inputs, [draft.node("Tanh", [x]) for x in (*draft.values[-2:], draft.pick(draft.values))])
 
 
 def random_stretch(seed):

@@ -124,7 +124,8 @@ def test_the_c_example_streams_like_pytorch_and_frees_what_it_takes(name, tmp_pa
     monkeypatch.setenv("LSAN_OPTIONS", f"suppressions={tmp_path / 'leaks.txt'}")
     folder = built(name, "linux-x86_64", tmp_path, "CC=cc -fsanitize=address,undefined -fno-sanitize-recover=all")
     printed = run("./check", cwd=folder)
-    assert printed.startswith("PASS") and ("with kernels" in printed) == (name in FUSED)
+    uses_kernels = name in FUSED or (folder / "programs.onnx").exists()
+    assert printed.startswith("PASS") and ("with kernels" in printed) == uses_kernels
     if name in GENERATORS:
         assert generated(folder) == greedy(name)
 

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 import seqx
+from seqx.cli import execute
 from seqx.runtime import compiling
+from seqx.runtime.model_file import read_model_file
 
 
 class Cell(nn.Module):
@@ -65,9 +67,11 @@ def stepped(session, x):
     return np.concatenate([stream.feed(x[:, t : t + 1]) for t in range(x.shape[1])], 1)
 
 
-def test_a_loop_becomes_a_program_and_the_file_keeps_its_scan(tmp_path, loaded):
+def test_a_loop_becomes_a_program_and_the_file_keeps_its_scan(tmp_path, loaded, capsys):
     x, expected = exported(Cell, path := tmp_path / "m.onnx")
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    execute(["inspect", str(path)])
+    assert "1 of 1 unfused loops run natively" in capsys.readouterr().out
     loaded.clear()
     session = seqx.Session(path)
     np.testing.assert_allclose(session.run(x), expected, rtol=1e-4, atol=1e-5)
@@ -82,6 +86,14 @@ def test_a_step_of_fused_layers_is_one_program(tmp_path, loaded):
     x, expected = exported(Layers, path := tmp_path / "m.onnx")
     np.testing.assert_allclose(stepped(seqx.Session(path), x), expected, rtol=1e-4, atol=1e-5)
     assert loaded[-1] == ["Program"]
+
+
+def test_a_large_file_keeps_its_other_weights_where_they_lie(tmp_path, loaded, monkeypatch):
+    x, expected = exported(lambda: nn.Sequential(Cell(), nn.Linear(24, 4000)), path := tmp_path / "m.onnx")
+    monkeypatch.setattr(compiling, "_SMALL_FILE", 0)
+    compiled = compiling.Compiler(read_model_file(path), None, None).general()
+    assert not compiled.loops and len(compiled.model) < path.stat().st_size / 2
+    np.testing.assert_allclose(seqx.Session(path).run(x), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_step_is_not_compiled_from_a_file_that_has_been_replaced(tmp_path):

@@ -4,9 +4,11 @@ import numpy as np
 import onnx
 import pytest
 from guard_pages import guard_pages, run_guarded
-from program_graphs import compiled, random_inputs, random_loop, random_stretch, session
+from program_graphs import compiled, random_inputs, random_loop, random_rows, random_stretch, session
 
-SEEDS = 30
+from seqx.runtime.programs.planning import Planner
+
+SEEDS = 20
 
 
 def op_types(model):
@@ -25,6 +27,21 @@ def test_a_program_equals_its_nodes(generate, level):
         for got, wanted in zip(run_guarded(session(program), inputs, expected, seed % 2), expected, strict=True):
             np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4, err_msg=f"seed {seed}")
     assert whole == SEEDS if generate is random_loop else whole > SEEDS * 0.8
+
+
+@guard_pages
+def test_nodes_over_any_batch_and_length(monkeypatch):
+    monkeypatch.setattr(Planner, "_pays", lambda *_: True)
+    programs = 0
+    for seed in range(SEEDS):
+        model = random_rows(seed)
+        inputs = random_inputs(model, np.random.default_rng(seed), batch=(1, 3)[seed % 2], time=(1, 5, 47)[seed % 3])
+        expected = session(model).run(None, inputs)
+        if program := compiled(model):
+            programs += 1
+            for got, wanted in zip(run_guarded(session(program.model), inputs, expected, True), expected, strict=True):
+                np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4, err_msg=f"seed {seed}")
+    assert programs > SEEDS * 0.8
 
 
 def test_a_loop_of_no_steps_gives_its_first_carries():

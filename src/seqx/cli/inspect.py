@@ -33,6 +33,7 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
     _section("Limits", [[line] for line in _limits(manifest)])
     _section("Fused" if file.fused else "Recognised, and written as standard ops", [[line] for line in manifest.fused])
     _section("Not fused", [[line] for line in manifest.unfused])
+    _section("Programs", [[line] for line in _programs(file)])
     _section("Quantisation", [[key, str(value)] for key, value in (manifest.quantization or {}).items()])
     _section("Notes", [[line] for line in manifest.notes])
     if not file.fused:
@@ -57,10 +58,21 @@ def say_overview(path: Path) -> None:
     rows += [("fused", ", ".join(f"{count} {op}" for op, count in fused.items()))] if file.fused else []
     rows += [("not fused", line) for line in manifest.unfused[:3]]
     rows += [("", f"and {len(manifest.unfused) - 3} more: see seqx inspect")] if manifest.unfused[3:] else []
+    rows += [("programs", line) for line in _programs(file)[:3]]
     rows += [("end tokens", _end_tokens(manifest))] if manifest.end_tokens else []
     rows += [("chat", "has a template for seqx chat")] if manifest.chat else []
     rows += [("limit", line) for line in _limits(manifest)]
     say_table([*rows, *(("note", line) for line in manifest.notes)], indent="  ")
+
+
+def _programs(file: "ModelFile") -> list[str]:
+    from seqx.runtime.engine import kernel_library
+    from seqx.runtime.programs.report import loops_of
+
+    loops = loops_of(file.path) if file.manifest.unfused and not file.torchscript and kernel_library() else []
+    native = sum(obstacle is None for _, obstacle in loops)
+    lines = [f"{native} of {len(loops)} unfused loops run natively on the CPU"] if loops else []
+    return lines + [f"{module}: its loop does not, because {obstacle}" for module, obstacle in loops if obstacle]
 
 
 def _heading(file: "ModelFile") -> str:

@@ -13,6 +13,7 @@ from seqx.errors import InputError
 from seqx.kernels.targets import PLATFORMS, host_platform
 from seqx.runtime.compiling import Compiler
 from seqx.runtime.engine import LIBRARIES
+from seqx.runtime.model_file import read_model_file
 
 PROGRAMS_NAME = "programs.onnx"
 
@@ -27,7 +28,7 @@ def write(platform: str, model: Model, folder: Path) -> list[str]:
     model.copy_to(folder)
     shutil.copyfile(library, folder / library.name)
     write_runtime_wheel(platform, library, folder)
-    if compiled := Compiler(model.file, None, onnxruntime.InferenceSession).general():
+    if compiled := Compiler(read_model_file(folder / MODEL_NAME), None, onnxruntime.InferenceSession).general():
         (folder / PROGRAMS_NAME).write_bytes(compiled.model)
     uses_kernels = model.file.fused or compiled is not None
     graph, kernels = PROGRAMS_NAME if compiled else MODEL_NAME, library.name if uses_kernels else None

@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime as ort
 
 from seqx.runtime.device import CPU
+from seqx.runtime.graph_edits import CAN_REFER_TO_FILES, with_outputs
 from seqx.runtime.manifest import BATCH, TIME, Manifest
 from seqx.runtime.model_file import ModelFile
 from seqx.runtime.onnx_wire import mapped
@@ -36,10 +37,8 @@ class Compiler:
         self.steps: dict[int, ort.InferenceSession | None] = {}  # by batch
 
     def general(self) -> Compiled | None:
-        """The graph for any sizes. Without a fixed size, the only stretches to find are element-wise ones."""
-        manifest = self._file.manifest
-        is_fixed = manifest.step_batch is not None or not manifest.has_axis(BATCH)
-        stretches = is_fixed and self._file.size <= _SMALL_FILE
+        """The graph for any sizes."""
+        manifest, stretches = self._file.manifest, self._file.size <= _SMALL_FILE
         return self._compile({}, stretches) if stretches or manifest.unfused or self._maps else None
 
     def step(self, batch: int) -> ort.InferenceSession | None:
@@ -50,15 +49,20 @@ class Compiler:
             if batch not in self.steps:
                 compiled = self._compile({BATCH: batch, TIME: 1}, stretches=True)
                 is_faster = compiled is not None and compiled.spared >= _FEWEST_SPARED and not compiled.loops
-                inference = self._load(compiled.model) if compiled and is_faster else None
+                # With its batch fixed, a loop has no rows to share among threads.
+                inference = None
+                if compiled and is_faster and not (batch > 1 and compiled.has_large_loop):
+                    inference = self._load(compiled.model)
                 self.steps[batch] = inference if self._identify() == self._identity else None
             return self.steps[batch]
 
     def _compile(self, sizes: Mapping[str, int], stretches: bool) -> Compiled | None:
         if not self._is_on or self._identity is None or self._identify() != self._identity:
             return None
-        if self._edited:
-            return with_programs(self._edited, self._path.parent, sizes, stretches, self._maps)
+        # A large file's weights stay where they lie, or else loading would hold several copies of them.
+        refers = self._file.size > _SMALL_FILE and CAN_REFER_TO_FILES
+        if graph := self._edited or (with_outputs(self._path, ()) if refers else None):
+            return with_programs(graph, self._path.parent, sizes, stretches, self._maps)
         with mapped(self._path) as data:
             return with_programs(data, self._path.parent, sizes, stretches, self._maps)
 

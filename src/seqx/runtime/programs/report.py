@@ -4,7 +4,8 @@ from pathlib import Path
 
 from seqx.runtime import onnx_wire
 from seqx.runtime.programs.graph import NODE_NAME, Graph, Source
-from seqx.runtime.programs.planning import DECLINED, Planner
+from seqx.runtime.programs.planning import Planner
+from seqx.runtime.programs.survey import DECLINED
 
 
 def loops_of(path: Path) -> list[tuple[str, str | None]]:

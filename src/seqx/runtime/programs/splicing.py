@@ -10,7 +10,8 @@ from seqx.runtime import onnx_wire as proto
 from seqx.runtime import wire
 from seqx.runtime.programs import graph as read
 from seqx.runtime.programs.graph import DTYPES, Graph, Node, Source
-from seqx.runtime.programs.planning import DECLINED, Planner, Replacement
+from seqx.runtime.programs.planning import Planner, Replacement
+from seqx.runtime.programs.survey import DECLINED
 from seqx.runtime.programs.tensors import FLOAT
 from seqx.runtime.wire import Data, delimited, integer
 
@@ -24,6 +25,7 @@ class Compiled:
     programs: int
     spared: int  # nodes, those in loops' bodies included
     loops: tuple[str, ...]  # for each Scan that is left, why
+    has_large_loop: bool  # which is a program of its own
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,11 @@ def _spliced(planner: Planner, maps: bool) -> Compiled | None:
     head = [*(_copied(data, other) for other in around), b"" if [proto.FUSED_DOMAIN] in opsets else opset]
     model = b"".join([*head, wire.header(proto.MODEL_GRAPH, sum(map(len, parts))), *parts])
     loops = tuple(planner.declined[node] for node in planned if isinstance(node, Node) and node.op_type == "Scan")
+    alone = (part.nodes[0] for part in planned if isinstance(part, Replacement) and len(part.nodes) == 1)
+    has_large_loop = any(node.op_type == "Scan" for node in alone)
     bodies = (node.attributes.get("body") for part in planned if isinstance(part, Replacement) for node in part.nodes)
     before = len(graph.nodes) + sum(len(body.nodes) for body in bodies if body)
-    return Compiled(model, programs, before - sum(entry.is_node for entry in kept), loops)
+    return Compiled(model, programs, before - sum(entry.is_node for entry in kept), loops, has_large_loop)
 
 
 def _needed(entries: list[_Entry], outputs: Sequence[str]) -> list[_Entry]:
