@@ -33,7 +33,10 @@ def in_calls(model, x, length, join=torch.cat):
 
 
 def recurrent(m, x):
-    y, m.state = m.gru(x, m.state)
+    if m.state is None:
+        y, m.state = m.gru(x)
+    else:
+        y, m.state = m.gru(x, m.state)
     return y
 
 
@@ -87,21 +90,32 @@ def test_cuts_that_matter_are_those_of_the_example(tmp_path):
     assert model.level == 1.0
 
 
-def test_a_clamp_between_calls_counts_though_no_probe_reaches_it(tmp_path):
-    def clamps(m, x):
+def resets_when_loud(total):
+    if total.abs().max() > 1e20:
+        return torch.zeros_like(total)
+    return total
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda total: total.clamp(max=1e20), lambda total: total * 0.999999, resets_when_loud],
+    ids=["clamp", "decay", "branch"],
+)
+def test_work_between_calls_counts_though_no_probe_shows_it(between, tmp_path):
+    def sums(m, x):
         y = x.cumsum(1) + m.total
-        m.total = y[:, -1:].clamp(max=1e20)
+        m.total = between(y[:, -1:])
         return y
 
-    model, x = Keeper(clamps, total=0), X.abs() * 1e20
+    model, x = Keeper(sums, total=0), X.abs() * 1e20
     assert not seqx.export(model, (X[:, :4],), tmp_path / "m.onnx").manifest.calls.any_multiple
     assert_close(seqx.Session(tmp_path / "m.onnx").run(x), in_calls(model, x, 4))
 
 
 def test_calls_stream_where_one_long_call_cannot(tmp_path):
     def sums_backward(m, x):
-        y = m.total + x.sum(1, keepdim=True) - x.flip(1).cumsum(1).flip(1)
-        m.total = m.total + x.sum(1, keepdim=True)
+        y = m.total + x.sum(1, keepdim=True) - x.flip(1).cumsum(1).flip(1) + x
+        m.total = y[:, -1:]
         return y
 
     model = Keeper(sums_backward, total=0)

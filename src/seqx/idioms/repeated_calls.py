@@ -25,7 +25,7 @@ class Series:
         rows = [given[spec.route].shape[spec.shape.index(BATCH)] for spec in inputs if BATCH in spec.shape]
         for start in calls.starts:
             dtype = torch.get_default_dtype() if start.dtype == "float32" else getattr(torch, start.dtype)
-            shape = [rows[0] if size == BATCH else size for size in start.shape]
+            shape = [size if isinstance(size, int) else rows[0] for size in start.shape]
             starts[start.route] = torch.full(shape, start.fill, dtype=dtype, device=given[inputs[0].route].device)
         empties: dict[str, Any] = {name: {} if kind == "dict" else [] for name, kind in calls.empties}
         self.model, self.carried = model, calls.carried
