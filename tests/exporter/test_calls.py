@@ -134,6 +134,17 @@ def test_a_counter_of_calls_is_not_taken_to_be_harmless(tmp_path):
         seqx.export(Keeper(forgets, total=0, calls=0), (X[:, :1],), tmp_path / "m.onnx", max_length=50)
 
 
+def test_attributes_that_share_memory_are_refused(tmp_path):
+    def writes(m, x):
+        m.whole.add_(x.mean())
+        return x + m.part
+
+    whole = torch.zeros(8)
+    with pytest.raises(seqx.ExportError, match="share memory"):
+        seqx.export(Keeper(writes, whole=whole, part=whole[:4]), (X,), tmp_path / "m.onnx")
+    assert not whole.any()
+
+
 def test_what_no_later_call_reads_is_no_state(tmp_path):
     def caches(m, x):
         m.ones = torch.ones(4).type_as(x) if m.ones is None else m.ones

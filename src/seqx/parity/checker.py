@@ -145,7 +145,7 @@ class _Check:
             self._explain_rounding(self.judge)
         if self.original and not self.report.passed and not _repeats(self.original, self.probes[0]):
             self.report.notes.append(_UNREPEATABLE_NOTE)
-        if self.original and not self.report.passed and self.manifest.calls:
+        if self.original and not self.report.passed and self.manifest.calls and not self.original.is_as_exported:
             self.report.notes.append(_MOVED_ON_NOTE)
         if self.original and not quick:  # they say what was substituted, and so what the check was against
             self.report.notes += self.manifest.notes

@@ -28,6 +28,11 @@ class Original:
         self.device: torch.device | None = None  # for the inputs; by default that of the parameters
         self._namespaces: list[Namespace] = []
 
+    @property
+    def is_as_exported(self) -> bool:
+        """Or else its user may have called it since."""
+        return self._example is not None
+
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
         with calling.evaluating(self.model):
             if self.manifest.adjustments and not self._namespaces:

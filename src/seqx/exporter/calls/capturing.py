@@ -24,6 +24,7 @@ from seqx.runtime.calls import Calls
 Capture = Callable[[nn.Module, Example, int | None, str], tuple[Example, Captured]]
 
 _MOST_NAMES = 6
+_OWN_NAMES = re.compile(r"(?<=`)(self\._modules\.model|series\.model|series\.state)\.|_modules\.")
 _OWN_LINE = re.compile(r"repeated_calls\.py:\d+")
 
 
@@ -33,6 +34,9 @@ def capture_calls(
     """One long call is best, if it stands for many and its graph `streams`."""
     if plan.pieces is None:
         return capture(model, plan.example, max_length, "")
+    memories = [tensor.untyped_storage().data_ptr() for tensor in plan.memory.written if tensor.numel()]
+    if len(set(memories)) < len(memories):  # their copies would not
+        raise ExportError(f"{_keeps(plan)}It writes into tensors that share memory. Keep one, and slice it each time.")
     in_pieces = partial(_in_pieces, model, plan, plan.pieces, max_length, capture)
     if plan.whole is None:
         return in_pieces("")
@@ -112,13 +116,8 @@ def _described(captured: Captured, plan: Plan, calls: Calls, why: str) -> Captur
 
 
 def _plain(text: str) -> str:
-    """Without the lines of seqx's own program."""
-    return (
-        _OWN_LINE.sub("The series of calls", text)
-        .replace("self._modules.model.", "")
-        .replace("series.state.", "")
-        .replace("_modules.", "")
-    )
+    """Without the lines and variables of seqx's own program."""
+    return _OWN_NAMES.sub("", _OWN_LINE.sub("The series of calls", text))
 
 
 def _of_length(calls: Calls) -> str:
