@@ -14,6 +14,7 @@ from seqx.runtime.programs.instructions import NANOSECONDS, PITCH, Op
 from seqx.runtime.programs.lowerings.loops import carry_count, scan_body
 from seqx.runtime.programs.lowerings.registry import UNKNOWN, lower
 from seqx.runtime.programs.maps import compile_map, grouped
+from seqx.runtime.programs.ranges import Bounds
 from seqx.runtime.programs.steps import Step
 from seqx.runtime.programs.survey import DECLINED, PASSED_FLOATS, Survey, run_length
 from seqx.runtime.programs.tensors import FLOAT, Tensor, Unsupported
@@ -34,8 +35,8 @@ class Replacement:
 
 
 class Planner:
-    def __init__(self, graph: Graph, stretches: bool) -> None:
-        self.graph, self._survey = graph, Survey(graph, stretches)
+    def __init__(self, graph: Graph, stretches: bool, bounds: Bounds | None = None) -> None:
+        self.graph, self._survey = graph, Survey(graph, stretches, bounds or {})
         self.from_shapes, self.declined, self._fact = self._survey.from_shapes, self._survey.declined, self._survey.fact
 
     def plan(self) -> list[Node | Replacement]:

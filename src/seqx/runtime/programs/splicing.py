@@ -11,6 +11,7 @@ from seqx.runtime import wire
 from seqx.runtime.programs import graph as read
 from seqx.runtime.programs.graph import DTYPES, Graph, Node, Source
 from seqx.runtime.programs.planning import Planner, Replacement
+from seqx.runtime.programs.ranges import Bounds
 from seqx.runtime.programs.survey import DECLINED
 from seqx.runtime.programs.tensors import FLOAT
 from seqx.runtime.wire import Data, delimited, integer
@@ -37,12 +38,17 @@ class _Entry:
 
 
 def with_programs(
-    data: Data, folder: Path, sizes: Mapping[str, int], stretches: bool = True, maps: bool = False
+    data: Data,
+    folder: Path,
+    sizes: Mapping[str, int],
+    stretches: bool = True,
+    maps: bool = False,
+    bounds: Bounds | None = None,
 ) -> Compiled | None:
-    """None if nothing in the model becomes a program. With `sizes`, the result must be run at no others."""
+    """None if nothing in the model becomes a program. The result must be run within `sizes` and `bounds`."""
     try:
         (field,) = proto.in_graph(data)
-        return _spliced(Planner(Graph(Source(data, folder, sizes), field), stretches), maps)
+        return _spliced(Planner(Graph(Source(data, folder, sizes), field), stretches, bounds), maps)
     except (*DECLINED, RecursionError):
         return None
 

@@ -11,6 +11,7 @@ from seqx.runtime.programs.builder import Builder
 from seqx.runtime.programs.graph import Graph, Node, read_tensor
 from seqx.runtime.programs.instructions import Op
 from seqx.runtime.programs.lowerings.registry import UNKNOWN, has_lowering, lower
+from seqx.runtime.programs.ranges import Bounds, Ranges
 from seqx.runtime.programs.steps import Step, walk
 from seqx.runtime.programs.tensors import BOOL, FLOAT, Free, Shape, Tensor, Unsupported
 
@@ -25,13 +26,16 @@ _FREE_OPS = ("Reshape", "Squeeze", "Unsqueeze", "Identity")
 
 
 class Survey:
-    def __init__(self, graph: Graph, stretches: bool) -> None:
+    def __init__(self, graph: Graph, stretches: bool, bounds: Bounds) -> None:
         self.graph = graph
         self.from_shapes: dict[str, np.ndarray] = {}  # constants that the graph's own nodes would compute from sizes
         self.declined: dict[Node, str] = {}
         self.rows: dict[Node, frozenset[str]] = {}  # for each small node, the sizes that it treats row by row
         self.row_nanoseconds: dict[Node, float] = {}  # of those, in ONNX Runtime
         self._facts: dict[str, Tensor] = {}
+        ends = {name: (self._filled(name, low), self._filled(name, high)) for name, (low, high) in bounds.items()}
+        self._facts |= {name: t.constant(low) for name, (low, high) in ends.items() if (low == high).all()}
+        self._ranges = Ranges({name: (low, high) for name, (low, high) in ends.items() if (low != high).any()})
         for node in graph.nodes if stretches else ():
             self._try(node)
         # A type that only a program knows cannot be handed to any other node.
@@ -54,11 +58,15 @@ class Survey:
                 pass
         return self._facts[name]
 
+    def _filled(self, name: str, number: int) -> np.ndarray:
+        return np.full(self.fact(name).shape, number, self.fact(name).dtype)
+
     def _try(self, node: Node) -> None:
         if not has_lowering(node) or not all(node.outputs):
             return
         try:
-            outputs = lower(b := Builder(), node, self.fact)
+            b, settled = Builder(), self._ranges.settled(node, self.fact)
+            outputs = lower(b, node, self.fact) if settled is None else [t.constant(settled)]
         except DECLINED as reason:
             self.declined[node] = str(reason)
             return

@@ -56,6 +56,9 @@ class GatherElements(Lookup, OnAxis):
     def source_axes(self, node: Node, axis: int) -> Sources:
         return [None, axis] if axis == self.axis else super().source_axes(node, axis)
 
+    def permuted(self, node: Node, axes: Sequence[int | None]) -> Op | None:
+        return self.under(axes)
+
     def source(self, node: Node, out: ScriptTarget, args: Sequence[str]) -> str:
         table, indices = args
         return f"{table}.gather({self.axis}, {indices})"

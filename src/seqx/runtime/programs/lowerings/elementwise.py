@@ -92,6 +92,9 @@ def compare(b: Builder, node: Node, x: Tensor, y: Tensor) -> Tensor:
 
 @lowers("Where")
 def where(b: Builder, node: Node, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    choices = () if condition.array is None else np.unique(condition.array)
+    if len(choices) == 1 and x.dtype == y.dtype == FLOAT:
+        return t.broadcast(x if choices[0] else y, t.common_shape(condition.shape, x.shape, y.shape))
     return b.map(Op.WHERE, condition, as_floats(t.counted(x)), as_floats(t.counted(y)), dtype=t.shared_type([x, y]))
 
 
