@@ -55,10 +55,20 @@ def grouped(
     yield from closed(list(dict.fromkeys(growing.values())))
 
 
+def is_elementwise(node: Node) -> bool:
+    lowering = LOWERINGS.get(node.op_type)
+    return node.is_standard and lowering is not None and lowering.function.__module__ == elementwise.__name__
+
+
+def suits_a_map(nodes: Sequence[Node], fact: Facts) -> bool:
+    """Whether the nodes would be one stretch. Its pieces are longer than rows, so it is the quicker form."""
+    shapes = {_shape(node, {}, fact) for node in nodes}
+    return len(shapes) == 1 and None not in shapes
+
+
 def _shape(node: Node, growing: dict[str, _Stretch], fact: Facts) -> Shape | None:
     """That of its result, if it is element-wise and broadcasts only constants."""
-    lowering = LOWERINGS.get(node.op_type)
-    if not node.is_standard or not lowering or lowering.function.__module__ != elementwise.__name__:
+    if not is_elementwise(node):
         return None
     given = [fact(name) for name in node.needs if name not in growing]
     if any(x is UNKNOWN or (x.dtype not in (FLOAT, BOOL) and not x.is_constant) for x in given):

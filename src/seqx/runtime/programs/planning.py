@@ -13,7 +13,7 @@ from seqx.runtime.programs.graph import Graph, Node
 from seqx.runtime.programs.instructions import NANOSECONDS, PITCH, Op
 from seqx.runtime.programs.lowerings.loops import carry_count, scan_body
 from seqx.runtime.programs.lowerings.registry import UNKNOWN, lower
-from seqx.runtime.programs.maps import compile_map, grouped
+from seqx.runtime.programs.maps import compile_map, grouped, suits_a_map
 from seqx.runtime.programs.ranges import Bounds
 from seqx.runtime.programs.steps import Step
 from seqx.runtime.programs.survey import DECLINED, PASSED_FLOATS, Survey, run_length
@@ -39,7 +39,7 @@ class Planner:
         self.graph, self._survey = graph, Survey(graph, stretches, bounds or {})
         self.from_shapes, self.declined, self._fact = self._survey.from_shapes, self._survey.declined, self._survey.fact
 
-    def plan(self) -> list[Node | Replacement]:
+    def plan(self, maps: bool = False) -> list[Node | Replacement]:
         """What takes the place of the graph's nodes, in order. A stage's small nodes wait for all of its others."""
         stages: dict[int, dict[Rows, list[Node]]] = defaultdict(lambda: defaultdict(list))
         ready: dict[str, tuple[int, Rows]] = {}
@@ -59,13 +59,16 @@ class Planner:
             for rows, group in groups.items():
                 # Without rows, the cost is in the number of nodes. With them, each part has to pay for itself.
                 for nodes in _connected(group) if rows else [group]:
+                    if maps and rows and suits_a_map(nodes, self._fact):
+                        planned += nodes
+                        continue
                     inside = set(nodes)
                     outputs = [name for node in nodes for name in node.outputs if not inside.issuperset(readers[name])]
                     stretch = self._attempt(nodes, partial(self._stretch, nodes, outputs))
                     planned += [stretch] if stretch else map(self._alone, nodes)
-        return planned
+        return self._with_maps(planned) if maps else planned
 
-    def with_maps(self, planned: list[Node | Replacement]) -> list[Node | Replacement]:
+    def _with_maps(self, planned: list[Node | Replacement]) -> list[Node | Replacement]:
         """The plan with programs for the element-wise stretches that it has left, whatever their sizes."""
 
         def needs(part: Node | Replacement) -> list[str]:

@@ -54,7 +54,7 @@ def with_programs(
 
 
 def _spliced(planner: Planner, maps: bool) -> Compiled | None:
-    graph, planned = planner.graph, planner.with_maps(planner.plan()) if maps else planner.plan()
+    graph, planned = planner.graph, planner.plan(maps)
     data, field = graph.source.data, graph.field
     programs = sum(isinstance(part, Replacement) for part in planned)
     if not programs:
