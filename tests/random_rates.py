@@ -97,12 +97,13 @@ def positions(dice, keep):
 
 
 def attention(dice, keep):
-    window = dice.choice([None, 2, 5])
+    window, ahead, block = dice.choice([None, 2, 5]), *dice.choice([(0, 1), (0, 1), (2, 1), (0, 3)])
     keep(mix := nn.Linear(CHANNELS, 3 * CHANNELS))
 
     def attend(x):
-        age = torch.arange(x.shape[2])[:, None] - torch.arange(x.shape[2])
-        seen = (age >= 0) & (age < window) if window else age >= 0
+        places = torch.arange(x.shape[2]) // block
+        age = places[:, None] - places
+        seen = (age >= -ahead) & (age < window) if window else age >= -ahead
         return x + F.scaled_dot_product_attention(*mix(x.mT)[:, None].chunk(3, -1), seen)[:, 0].mT
 
     return attend

@@ -39,6 +39,13 @@ def spectral_gate(m, x):
     return torch.istft(spectrum * gate, 16, 4, window=window).unflatten(0, (-1, 2))
 
 
+def banded(m, x):
+    age = torch.arange(x.shape[2])[:, None] - torch.arange(x.shape[2])
+    keys = x.nan_to_num()  # a NaN would reach every query, since a hidden value is only multiplied by 0
+    scores = (keys.mT @ x).masked_fill((age < -2) | (age > 4), -torch.inf)
+    return (scores.softmax(-1) @ keys.mT).mT
+
+
 PROMPT = {
     "a frame that is no multiple of its hop": lambda: nn.Conv1d(2, 2, 7, 3),
     "strides in a row": lambda: nn.Sequential(nn.Conv1d(2, 2, 5, 2, 2), nn.Tanh(), nn.Conv1d(2, 2, 3, 3, 1)),
@@ -46,6 +53,7 @@ PROMPT = {
         nn.Conv1d(2, 2, 5, padding=2), nn.ConvTranspose1d(2, 2, 7, 3, 2), nn.Conv1d(2, 2, 3, padding=2, dilation=2)
     ),
     "a reflection in front": lambda: nn.Sequential(nn.ReflectionPad1d((5, 0)), nn.Conv1d(2, 2, 6)),
+    "attention to two later steps": lambda: Lambda(banded),
     "a spectrum and back": lambda: Lambda(spectral_gate, gru=nn.GRU(9, 9, batch_first=True)),
 }
 

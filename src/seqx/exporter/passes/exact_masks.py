@@ -118,6 +118,11 @@ def _applied(node: Node, conditions: Conditions, values: Sequence[Formula]) -> I
         for order, result in zip(_orders(first, second), chosen, strict=True):
             if _can_hold(conditions | order):
                 yield conditions | order, result
+    elif node.is_(ops.FloorDivide) and values[1].is_Integer and values[1] > 0 and not node.dtype.is_floating_point:
+        # A new unknown, whose name sorts last: its bounds round to whole numbers once the positions are eliminated.
+        whole = sympy.Symbol(f"~({values[0]})//{values[1]}", integer=True)
+        rest = sympy.expand(values[0] - values[1] * whole)
+        yield conditions | {rest, values[1] - 1 - rest}, whole
     elif kind in _ARITHMETIC and not any(value.is_infinite for value in values):
         yield conditions, _held_exactly(sympy.expand(_ARITHMETIC[kind](*values)), node.dtype)
     else:

@@ -1,6 +1,6 @@
 """Lets attention stream at any rate and delay. The passes that give it caches see its own steps as `time`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -14,6 +14,7 @@ from seqx.exporter.ir.ops.base import Type
 from seqx.exporter.ir.resizing import formulas_of, resizer
 from seqx.exporter.ir.rewrite import Graph, rebuild
 from seqx.exporter.passes.pairs import has_two_times
+from seqx.exporter.streaming.hops.later_keys import delay_queries
 from seqx.exporter.streaming.hops.stepwise import size_in_steps
 from seqx.exporter.streaming.keys.fuse_cached import fuse_cached
 from seqx.exporter.streaming.keys.read_keys import read_keys
@@ -48,13 +49,22 @@ class OnCaches(ops.Whole):
 
 
 def with_caches(graph: Graph, max_length: int | None, kernels: bool) -> Graph:
-    squares = (node for node in graph.nodes() if has_two_times(node))
-    for length in dict.fromkeys(node.shape[axes_with(node.shape, TIME)[0]] for node in squares):
-        graph = _at_length(graph, length, max_length and bind(length, {TIME: max_length}), kernels)
+    def cached(own: Graph, longest: int | None) -> Graph:
+        return read_keys(fuse_cached(own, longest) if kernels else own, longest).rewrite(_enclosed)
+
+    for length in _square_lengths(graph):
+        graph = _at_length(graph, length, delay_queries)
+    for length in _square_lengths(graph):
+        graph = _at_length(graph, length, partial(cached, longest=max_length and bind(length, {TIME: max_length})))
     return graph
 
 
-def _at_length(graph: Graph, length: Dim, longest: int | None, kernels: bool) -> Graph:
+def _square_lengths(graph: Graph) -> list[Dim]:
+    squares = filter(has_two_times, graph.nodes())
+    return list(dict.fromkeys(node.shape[axes_with(node.shape, TIME)[0]] for node in squares))
+
+
+def _at_length(graph: Graph, length: Dim, change: Callable[[Graph], Graph]) -> Graph:
     """The nodes whose sizes are all multiples of this length make a graph of their own, which is then put back."""
     in_own_steps = cache(partial(size_in_steps, length=length))
 
@@ -71,8 +81,7 @@ def _at_length(graph: Graph, length: Dim, longest: int | None, kernels: bool) ->
     stand_ins = {node: build.variable(resizer(in_own_steps)(node.shape), node.dtype) for node in read}
     used = {*graph.outputs, *(arg for node in nodes if node not in inside for arg in node.args)}
     roots = tuple(node for node in nodes if node in inside and node in used)
-    own_graph = Graph(graph.inputs, resizer(in_own_steps, dict(stand_ins))(roots))
-    own_graph = read_keys(fuse_cached(own_graph, longest) if kernels else own_graph, longest).rewrite(_enclosed)
+    own_graph = change(Graph(graph.inputs, resizer(in_own_steps, dict(stand_ins))(roots)))
     known: dict[Node, Node] = {}
     back, changed = (
         resizer(lambda size: size.xreplace({TIME: length}), known),
