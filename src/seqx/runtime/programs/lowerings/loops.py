@@ -88,3 +88,14 @@ def causal_conv(b: Builder, node: Node, x: Tensor, weight: Tensor, bias: Tensor,
     for tap in range(weight.shape[0]):
         y = b.map(Op.FMA, t.narrow(padded, 1, tap, tap + steps), t.select(weight, 0, tap), y)
     return [b.map(Op.SILU, y) if node.attributes["silu"] else y, t.narrow(padded, 1, steps, None)]
+
+
+@lowers("SplitConv", fused=True)
+def split_conv(b: Builder, node: Node, x: Tensor, weight: Tensor, bias: Tensor, past: Tensor) -> list[Tensor]:
+    y, present = causal_conv(b, node, x, weight, bias, past)
+    parts, start = [], 0
+    for number in "123":
+        heads, width = node.attributes[f"heads{number}"], node.attributes[f"width{number}"]
+        parts.append(b.reshape(t.narrow(y, 2, start, start + heads * width), (*y.shape[:2], heads, width)))
+        start += heads * width
+    return [*parts, present]
