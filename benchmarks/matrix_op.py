@@ -20,12 +20,15 @@ import seqx
 from seqx.models import linear_attention
 
 STEPS = 256
-# ONNX Runtime's name for the rule, whether each key has its own decay, heads, depth, width, and the target.
+IN_ONNX_RUNTIME = ("gated", "gated_delta")
+# The rule, whether each key has its own decay, heads, depth, width, and the target.
 CASES = {
     "gated delta rule": ("gated_delta", False, 16, 128, 128, 1.5),
     "KDA": ("gated_delta", True, 16, 128, 128, None),
     "gated linear attention": ("gated", True, 4, 128, 256, None),
     "retention": ("gated", False, 4, 256, 512, None),
+    "RWKV-6": ("rwkv6", True, 16, 64, 64, None),
+    "RWKV-7": ("rwkv7", True, 16, 64, 64, None),
     "a narrow delta rule": ("gated_delta", False, 12, 48, 40, None),
 }
 
@@ -38,6 +41,10 @@ class Loop(torch.nn.Module):
     def forward(self, q, k, v, decay, beta):
         if self.rule == "gated":
             return linear_attention.gated_linear_attention(q, k, v, decay)[0]
+        if self.rule == "rwkv6":
+            return linear_attention.rwkv6(q, k, v, decay, torch.full(k.shape[2:], 0.5))[0]
+        if self.rule == "rwkv7":
+            return linear_attention.rwkv7(q, k, v, decay, -k, k * beta)[0]
         return linear_attention.delta_rule(q, k, v, beta, decay)[0]
 
 
@@ -76,9 +83,10 @@ def rivals(name, folder):
     model, given, past = Loop(rule), drawn(per_key, heads, depth, width), np.zeros((1, heads, depth, width), np.float32)
     calls = {
         "seqx": in_seqx(model, given, past, Path(folder, "loop.onnx")),
-        "LinearAttention": in_onnx_runtime(rule, given, past),
         "eager PyTorch": lambda: [model(**given).numpy()],
     }
+    if rule in IN_ONNX_RUNTIME:
+        calls["LinearAttention"] = in_onnx_runtime(rule, given, past)
     for call in calls.values():
         np.testing.assert_allclose(call()[0].ravel(), calls["seqx"]()[0].ravel(), atol=1e-4)
     return calls

@@ -13,12 +13,13 @@ VECTORS = 4
 STEPS_AHEAD = 2
 CHANNELS_AHEAD = 256  # in the first step, whose time goes to waiting for the weights and the past
 TILE_FLOATS = 32768
+LEAST_STEPS = 32  # of a tile, which reads the steps before it again
 STRIP = 512  # channels whose weights and recent inputs fit in the first-level cache
 
 
 @inline
 def _steps_per_tile(op):
-    return max(TILE_FLOATS // op.channels, op.taps)
+    return max(TILE_FLOATS // op.channels, LEAST_STEPS, op.taps)
 
 
 @inline

@@ -3,10 +3,23 @@
 What a step needs of the state before it is summed while the step before writes that state, so each step is one pass.
 """
 
-from seqx.kernels.cpu.matrix_strips import HALF, VECTORS, Factors, advance, keep, read, strip_at, widest_strip
+import numpy as np
+
+from seqx.kernels.cpu.matrix_strips import (
+    PAIR,
+    VECTORS,
+    Factors,
+    advance,
+    advance_lagging,
+    has_pair,
+    on_strips,
+    read,
+    strip_at,
+    widest_strip,
+)
 from seqx.kernels.cpu.runs import prefetch_run
 from seqx.kernels.cpu.target import LANES, inline
-from seqx.kernels.cpu.tiles import FLOAT_BYTES, Plan, locate_strip, pieces, split
+from seqx.kernels.cpu.tiles import FLOAT_BYTES, Plan, pieces
 from seqx.kernels.cpu.vector import load_first, local, splat, store_first
 from seqx.ops.signatures import ALONG_B, ALONG_K, NO_FEEDBACK
 
@@ -76,27 +89,53 @@ def _scan(op, feedback, vectors, lanes, row, head, first):
 
 
 @inline
-def _scan_strip(op, vectors, lanes, row, head, first):
-    if op.feedback == NO_FEEDBACK:
-        _scan(op, NO_FEEDBACK, vectors, lanes, row, head, first)
-    elif op.feedback == ALONG_K:
+def _scan_lagging(op, vectors, lanes, row, head, first):
+    """With no feedback and one decay for all keys."""
+    group, group_stride = head // (op.heads // op.groups), op.groups * op.depth
+    state = (row * op.heads + head) * op.depth * op.width + first
+    along_k, by_q, scale, done = local(PAIR, splat(0)), local(PAIR, splat(0)), np.float32(1), 0
+    while done < op.time:
+        t, paired = row * op.time + done, has_pair(done, op.time)
+        of_head, of_group = t * op.heads + head, t * group_stride + group * op.depth
+        gap = op.heads * paired  # from this step's head to the next's
+        strip = strip_at(
+            done, op.time, op.depth, op.past + state, op.present + state, op.width, op.scratch, vectors * LANES
+        )
+        for step in range(2):
+            ahead = STEPS_AHEAD + step
+            if done + ahead < op.time:
+                _prefetch(
+                    op, NO_FEEDBACK, of_head + ahead * op.heads, of_group + ahead * group_stride, first, vectors * LANES
+                )
+            for v in range(vectors):
+                written = load_first(op.v + (of_head + step * gap) * op.width + first + v * LANES, lanes)
+                along_k[step * vectors + v] = written * op.write[of_head + step * gap]
+        decays, k, q = (op.decay[of_head], op.decay[of_head + gap]), op.k + of_group, op.q + of_group
+        taken, scale = advance_lagging(vectors, lanes, strip, paired, scale, decays, k, q, group_stride, along_k, by_q)
+        for step in range(2):
+            for v in range(vectors):
+                if step < taken:
+                    store_first(
+                        op.y + (of_head + step * gap) * op.width + first + v * LANES, by_q[step * vectors + v], lanes
+                    )
+        done += taken
+
+
+@inline
+def _scan_any(op, vectors, lanes, row, head, first):
+    if op.feedback == ALONG_K:
         _scan(op, ALONG_K, vectors, lanes, row, head, first)
-    else:
+    elif op.feedback == ALONG_B:
         _scan(op, ALONG_B, vectors, lanes, row, head, first)
+    elif op.per_key or op.reads_past:
+        _scan(op, NO_FEEDBACK, vectors, lanes, row, head, first)
+    else:
+        _scan_lagging(op, vectors, lanes, row, head, first)
+
+
+_run_strip = on_strips(_scan_any)
 
 
 @inline
 def run(op, phase, tile):
-    row_and_head, first, count = locate_strip(tile, op.width, widest_strip(op.depth))
-    row, head = split(row_and_head, op.heads)
-    if op.time == 0:
-        state = row_and_head * op.depth * op.width + first
-        keep(op.depth, op.past + state, op.present + state, op.width, count)
-    elif count == VECTORS * LANES:
-        _scan_strip(op, VECTORS, LANES, row, head, first)
-    else:
-        halved = HALF * LANES if count >= HALF * LANES else 0
-        if halved:
-            _scan_strip(op, HALF, LANES, row, head, first)
-        for c in range(halved, count, LANES):
-            _scan_strip(op, 1, count - c, row, head, first + c)
+    _run_strip(op, op.depth, tile)

@@ -6,11 +6,13 @@ divides what is written and multiplies what is read, until a later step applies 
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from seqx.kernels.cpu.runs import copy, prefetch_run
 from seqx.kernels.cpu.target import LANES, inline
-from seqx.kernels.cpu.tiles import FLOAT_BYTES
+from seqx.kernels.cpu.tiles import FLOAT_BYTES, locate_strip, split
 from seqx.kernels.cpu.vector import every, fma, load_first, local, splat, store_first
-from seqx.ops.signatures import ALONG_B
+from seqx.ops.signatures import ALONG_B, NO_FEEDBACK
 
 VECTORS = 4
 HALF = VECTORS // 2
@@ -53,10 +55,26 @@ def strip_at(step, steps, rows, past, present, stride, scratch, width):
     return Strip(rows, old, old_stride, new, new_stride, step == 0 or step == steps - 1)
 
 
-@inline
-def keep(rows, past, present, stride, count):
-    for n in range(rows):
-        copy(present + n * stride, past + n * stride, count)
+def on_strips(scan):
+    """A tile's work, from `scan(op, vectors, lanes, row, head, first)` for whole vectors or a part of one."""
+
+    @inline
+    def run_strip(op, rows, tile):
+        row_and_head, first, count = locate_strip(tile, op.width, widest_strip(rows))
+        row, head = split(row_and_head, op.heads)
+        if op.time == 0:
+            for n in range(row_and_head * rows, (row_and_head + 1) * rows):
+                copy(op.present + n * op.width + first, op.past + n * op.width + first, count)
+        elif count == VECTORS * LANES:
+            scan(op, VECTORS, LANES, row, head, first)
+        else:
+            halved = HALF * LANES if count >= HALF * LANES else 0
+            if halved:
+                scan(op, HALF, LANES, row, head, first)
+            for c in range(halved, count, LANES):
+                scan(op, 1, count - c, row, head, first + c)
+
+    return run_strip
 
 
 @inline
@@ -93,7 +111,7 @@ def advance(feedback, vectors, lanes, strip, factors, along_k, along_b, by_q, by
 
 
 @inline
-def can_defer(scale, vectors, written):
+def _can_defer(scale, vectors, written):
     """Whether the state may lag behind its decay by this factor, so that what is written is divided by it."""
     fits = LEAST_SCALE < scale <= 1
     for v in range(vectors):
@@ -102,7 +120,7 @@ def can_defer(scale, vectors, written):
 
 
 @inline
-def advance_twice(vectors, lanes, strip, k, q, stride, along_k, by_q):
+def _advance_twice(vectors, lanes, strip, k, q, stride, along_k, by_q):
     """Two steps with no decay, in one pass. The second's vectors follow the first's, and its k and q lie further on."""
     together = min(vectors, 2)  # more than two at once measured slower
     h = local(2, splat(0))
@@ -120,3 +138,31 @@ def advance_twice(vectors, lanes, strip, k, q, stride, along_k, by_q):
                     by_q[place] = fma(h[v], query, by_q[place])
             for v in range(together):
                 store_first(row + v * LANES, h[v], lanes)
+
+
+@inline
+def has_pair(step, steps):
+    """Whether this step and the next both have the state in scratch."""
+    return 0 < step < steps - 2
+
+
+@inline
+def advance_lagging(vectors, lanes, strip, paired, scale, decays, k, q, stride, along_k, by_q):
+    """One step, or if `paired` maybe two, with no feedback. Gives how many, and the new scale. by_q gets Sᵀ q."""
+    first = scale * decays[0]
+    second = first * decays[1]
+    for v in range(2 * vectors):
+        by_q[v] = splat(0)
+    if paired and _can_defer(first, vectors, along_k) and _can_defer(second, vectors, along_k + vectors):
+        for v in range(vectors):
+            along_k[v] *= np.float32(1) / first
+            along_k[vectors + v] *= np.float32(1) / second
+        _advance_twice(vectors, lanes, strip, k, q, stride, along_k, by_q)
+        for v in range(vectors):
+            by_q[v] *= first
+            by_q[vectors + v] *= second
+        return 2, second
+    decay = local(1, first)
+    decay[0] = first
+    advance(NO_FEEDBACK, vectors, lanes, strip, Factors(decay, 0, k, k, q, q), along_k, along_k, by_q, by_q)
+    return 1, np.float32(1)

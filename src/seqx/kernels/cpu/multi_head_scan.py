@@ -3,23 +3,11 @@
 import numpy as np
 
 from seqx.kernels.cpu.elementary import LOG2_E, exp2, silu_each, softplus
-from seqx.kernels.cpu.matrix_strips import (
-    HALF,
-    PAIR,
-    VECTORS,
-    Factors,
-    advance,
-    advance_twice,
-    can_defer,
-    keep,
-    strip_at,
-    widest_strip,
-)
+from seqx.kernels.cpu.matrix_strips import PAIR, VECTORS, advance_lagging, has_pair, on_strips, strip_at, widest_strip
 from seqx.kernels.cpu.runs import prefetch_run
 from seqx.kernels.cpu.target import LANES, inline
-from seqx.kernels.cpu.tiles import FLOAT_BYTES, Plan, locate_strip, pieces, split
-from seqx.kernels.cpu.vector import fma, load_first, local, splat, store, store_first
-from seqx.ops.signatures import NO_FEEDBACK
+from seqx.kernels.cpu.tiles import FLOAT_BYTES, Plan, pieces
+from seqx.kernels.cpu.vector import load_first, local, splat, store, store_first
 
 STEPS_AHEAD = 4
 
@@ -44,7 +32,7 @@ def _step_sizes(op, head, first_step, count, steps, decays):
 
 
 @inline
-def _emit(op, vectors, lanes, at, read, scale, skip):
+def _emit(op, vectors, lanes, at, read, skip):
     gate = local(VECTORS, splat(0))
     for v in range(vectors):
         gate[v] = load_first(op.gate + at + v * LANES, lanes) if op.gated else splat(1)
@@ -52,7 +40,7 @@ def _emit(op, vectors, lanes, at, read, scale, skip):
         silu_each(gate, vectors)
     for v in range(vectors):
         skipped = load_first(op.x + at + v * LANES, lanes) * skip if skip != 0 else splat(0)
-        store_first(op.y + at + v * LANES, fma(read[v], scale, skipped) * gate[v], lanes)
+        store_first(op.y + at + v * LANES, (read[v] + skipped) * gate[v], lanes)
     ahead = at + STEPS_AHEAD * op.heads * op.width
     prefetch_run(op.x + ahead, vectors * LANES)
     prefetch_run(op.gate + ahead, vectors * LANES)
@@ -63,7 +51,7 @@ def _emit(op, vectors, lanes, at, read, scale, skip):
 def _scan(op, vectors, lanes, row, head, first):
     group, state = head // (op.heads // op.groups), (row * op.heads + head) * op.states * op.width + first
     stride, skip = op.heads * op.width, op.skip[head]
-    steps, decays, decay = local(LANES, np.float32(0)), local(LANES, np.float32(0)), local(1, np.float32(0))
+    steps, decays = local(LANES, np.float32(0)), local(LANES, np.float32(0))
     drive, y = local(PAIR, splat(0)), local(PAIR, splat(0))
     scale, done, lane = np.float32(1), 0, LANES
     while done < op.time:
@@ -76,38 +64,23 @@ def _scan(op, vectors, lanes, row, head, first):
         strip = strip_at(
             done, op.time, op.states, op.past + state, op.present + state, op.width, op.scratch, vectors * LANES
         )
-        is_middle, scales = 0 < done < op.time - 2, (scale * decays[lane], scale * decays[lane] * decays[lane + 1])
+        paired = has_pair(done, op.time)
         for v in range(vectors):
             drive[v] = load_first(op.x + at + v * LANES, lanes) * steps[lane]
-            drive[vectors + v] = load_first(op.x + at + stride * is_middle + v * LANES, lanes) * steps[lane + 1]
-            y[v] = y[vectors + v] = splat(0)
-        if is_middle and can_defer(scales[0], vectors, drive) and can_defer(scales[1], vectors, drive + vectors):
-            for v in range(vectors):
-                drive[v] *= np.float32(1) / scales[0]
-                drive[vectors + v] *= np.float32(1) / scales[1]
-            advance_twice(vectors, lanes, strip, B, C, op.groups * op.states, drive, y)
-            _emit(op, vectors, lanes, at, y, scales[0], skip)
-            _emit(op, vectors, lanes, at + stride, y + vectors, scales[1], skip)
-            scale, done, lane = scales[1], done + 2, lane + 2
-        else:
-            decay[0] = scales[0]
-            advance(NO_FEEDBACK, vectors, lanes, strip, Factors(decay, 0, B, B, C, C), drive, drive, y, y)
-            _emit(op, vectors, lanes, at, y, 1, skip)
-            scale, done, lane = np.float32(1), done + 1, lane + 1
+            drive[vectors + v] = load_first(op.x + at + stride * paired + v * LANES, lanes) * steps[lane + 1]
+        pair = decays[lane], decays[lane + 1]
+        taken, scale = advance_lagging(
+            vectors, lanes, strip, paired, scale, pair, B, C, op.groups * op.states, drive, y
+        )
+        _emit(op, vectors, lanes, at, y, skip)
+        if taken == 2:
+            _emit(op, vectors, lanes, at + stride, y + vectors, skip)
+        done, lane = done + taken, lane + taken
+
+
+_run_strip = on_strips(_scan)
 
 
 @inline
 def run(op, phase, tile):
-    row_and_head, first, count = locate_strip(tile, op.width, widest_strip(op.states))
-    row, head = split(row_and_head, op.heads)
-    if op.time == 0:
-        state = row_and_head * op.states * op.width + first
-        keep(op.states, op.past + state, op.present + state, op.width, count)
-    elif count == VECTORS * LANES:
-        _scan(op, VECTORS, LANES, row, head, first)
-    else:
-        halved = HALF * LANES if count >= HALF * LANES else 0
-        if halved:
-            _scan(op, HALF, LANES, row, head, first)
-        for c in range(halved, count, LANES):
-            _scan(op, 1, count - c, row, head, first + c)
+    _run_strip(op, op.states, tile)
