@@ -87,6 +87,8 @@ def test_cuts_that_matter_are_those_of_the_example(tmp_path):
     pieces = [*(stream.feed(piece) for piece in X[:, :20].split([1, 5, 9, 5], 1)), stream.flush()]
     assert [piece.shape[1] for piece in pieces] == [0, 6, 6, 6, 6]
     assert_close(np.concatenate(pieces, 1), in_calls(model, filled, 6))
+    for cuts in np.sort(np.random.default_rng(0).random((20, 23)).argsort()[:, :4] + 1):
+        assert_close(in_chunks(session, X, np.diff(cuts, prepend=0)), in_calls(model, X, 6))
     assert model.level == 1.0
 
 
