@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,19 +22,24 @@ _SMALL = 1024  # bytes; shape inference needs such tensors in the file itself
 _Weights = list[tuple[onnx.TensorProto, ir.TensorProtocol]]  # each tensor without its values, and with them
 
 
+class _Mapped(ir.ExternalTensor):
+    """Its pages are in memory only while one of its arrays lives."""
+
+    def numpy(self) -> np.ndarray:
+        return np.asarray(np.memmap(self.path, self.dtype.numpy(), "r", self.offset or 0, self.shape.numpy()))
+
+    def tobytes(self) -> bytes:
+        return self.numpy().tobytes()
+
+
 def load_onnx(path: Path) -> ir.Model:
-    """A weight is mapped from its file only while an array of it lives. ONNX Runtime must have accepted the file."""
-    model = ir.from_proto(onnx.ModelProto.FromString(with_outputs(path, ())))
+    """Its large weights stay in the file, and are referred to. ONNX Runtime must have accepted that file."""
+    model, folder = ir.from_proto(onnx.ModelProto.FromString(with_outputs(path, ()))), path.resolve().parent
     for value in model.graph.initializers.values():
         if isinstance(stub := value.const_value, ir.ExternalTensor):
-            opener = partial(_mapped, path.resolve().parent, stub)
-            value.const_value = ir.LazyTensor(opener, stub.dtype, stub.shape, name=stub.name)
+            place = stub.location, stub.offset, stub.length
+            value.const_value = _Mapped(*place, stub.dtype, shape=stub.shape, name=str(stub.name), base_dir=folder)
     return model
-
-
-def _mapped(folder: Path, stub: ir.ExternalTensor) -> ir.Tensor:
-    array = np.memmap(folder / stub.location, stub.dtype.numpy(), "r", stub.offset or 0, stub.shape.numpy())
-    return ir.Tensor(np.asarray(array), name=stub.name)
 
 
 def save_onnx(model: ir.Model, path: Path) -> None:

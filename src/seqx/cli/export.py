@@ -56,44 +56,61 @@ def export(
         raise InputError("--batch goes with --step. Any other file takes every batch.")
     out = out.expanduser()
     refuse_overwriting(out, (Path(source), *flags.files, data))
-    with working(f"Loading {source}") as progress, flags.opened(source) as loaded:
-        from seqx.exporter import pipeline
+    if quantize is None and (data, budget) != (None, None):
+        raise InputError("--data and --budget are for quantisation. Choose a mode with --quantize.")
+    kind = (format or (Format.torchscript if out.suffix.lower() == ".pt" else Format.onnx)).value
+    tokenizer = None
 
-        refuse_overwriting(out, (*loaded.files, loaded.tokenizer))
-        example = flags.make_example(loaded.model, max_length)
-        if sample_rate and example.sample_rate not in (None, sample_rate):
-            raise InputError(f"{flags.example} is sampled at {example.sample_rate} Hz, and not at {sample_rate} Hz.")
-        result = pipeline.export(
-            loaded.model,
-            example.inputs,
-            out,
-            step=step,
-            stateless=stateless,
-            last_only=last_only,
-            format=(format or (Format.torchscript if out.suffix.lower() == ".pt" else Format.onnx)).value,
-            opset=opset,
-            time_axis=example.time_axis,
-            max_length=max_length,
-            batch=batch,
-            outputs=output or example.outputs,
-            carry=flags.carried,
-            call_length=flags.call_length,
-            sample_rate=sample_rate or example.sample_rate,
-            inline=inline,
-            tolerance=tolerance,
-            notes=loaded.notes,
-            synthetic=example.synthetic,
-            end_tokens=loaded.end_tokens,
-            chat=loaded.chat,
-            quantize=quantize and quantize.value,
-            data=data,
-            budget=budget,
-            tokenizer=loaded.tokenizer if quantize else None,
-            progress=progress,
-        )
-    say_result(replace(result, report=loaded.credited(result.report)))
+    def write(path: Path) -> tuple["ExportResult", Path | None]:
+        """The model lives only this long, so it is not in memory while the file is quantised."""
+        nonlocal tokenizer
+        with flags.opened(source) as loaded:
+            from seqx.exporter import pipeline
+
+            refuse_overwriting(out, (*loaded.files, loaded.tokenizer))
+            example = flags.make_example(loaded.model, max_length)
+            if sample_rate and example.sample_rate not in (None, sample_rate):
+                raise InputError(
+                    f"{flags.example} is sampled at {example.sample_rate} Hz, and not at {sample_rate} Hz."
+                )
+            result = pipeline.export(
+                loaded.model,
+                example.inputs,
+                path,
+                step=step,
+                stateless=stateless,
+                last_only=last_only,
+                format=kind,
+                opset=opset,
+                time_axis=example.time_axis,
+                max_length=max_length,
+                batch=batch,
+                outputs=output or example.outputs,
+                carry=flags.carried,
+                call_length=flags.call_length,
+                sample_rate=sample_rate or example.sample_rate,
+                inline=inline,
+                tolerance=tolerance,
+                notes=loaded.notes,
+                synthetic=example.synthetic,
+                end_tokens=loaded.end_tokens,
+                chat=loaded.chat,
+                progress=progress,
+            )
+        tokenizer = loaded.tokenizer
+        return replace(result, report=loaded.credited(result.report)), tokenizer
+
+    with working(f"Loading {source}") as progress:
+        if quantize:
+            from seqx.exporter.pipeline import export_quantized
+
+            settings = {"data": data, "budget": budget, "inline": inline, "progress": progress}
+            result = export_quantized(write, out, quantize.value, kind, **settings)
+        else:
+            result, _ = write(out)
+    say_result(result)
     if any(spec.vocabulary for spec in result.manifest.inputs):
-        _keep_tokenizer(loaded.tokenizer, out)
+        _keep_tokenizer(tokenizer, out)
 
 
 def say_result(result: "ExportResult") -> None:

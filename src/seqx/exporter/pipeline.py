@@ -1,5 +1,6 @@
 """`seqx.export`: capture, optimise, make stateful, write, check, and only then put the file in place."""
 
+import gc
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,7 @@ import torch
 
 from seqx.calling.precision import widened
 from seqx.calling.preserving import preserved
-from seqx.errors import CheckError, ExportError, InputError
+from seqx.errors import CheckError, ExportError, InputError, SeqxError
 from seqx.exporter import describe
 from seqx.exporter.calls.capturing import capture_calls
 from seqx.exporter.calls.carrying import Carry
@@ -106,11 +107,15 @@ def export(
     `quantize` is a mode of `seqx.quantize`, which then also gets `data`, `budget` and `tokenizer`.
     If the check fails, this raises `CheckError` and leaves `path` as it was. A `tolerance` for it is kept in the file.
     """
+    if quantize is not None:
+        unquantized = dict(locals()) | dict.fromkeys(("quantize", "data", "budget", "tokenizer"))
+        settings = {"data": data, "budget": budget, "inline": inline, "progress": progress}
+        return export_quantized(
+            lambda draft: (export(**unquantized | {"path": draft}), tokenizer), path, quantize, format, **settings
+        )
     _validate(model, step, stateless, format, opset, max_length, batch)
-    if quantize is None and (data, budget, tokenizer) != (None, None, None):
+    if (data, budget, tokenizer) != (None, None, None):
         raise InputError("The data, the budget and the tokenizer are for quantisation. Choose a mode to quantize to.")
-    if quantize is not None and choose_mode(quantize, budget) and format != "onnx":
-        raise InputError("Only ONNX files can be quantised.")
     if tolerance is not None and not 0 < tolerance < 1:
         raise InputError(f"The tolerance is a share of the largest output, between 0 and 1, not {tolerance}.")
     if sample_rate is not None and (type(sample_rate) is not int or sample_rate < 1):
@@ -183,12 +188,29 @@ def export(
         if not report.passed:
             summary = report.summary().replace(str(draft), str(path))
             raise CheckError(f"The export disagrees with the model, so {path} was not written.\n{summary}")
-        quantization = None
-        if quantize is not None:
-            settings = {"data": data, "budget": budget, "tokenizer": tokenizer, "inline": inline, "progress": progress}
-            quantization = quantize_draft(draft, Path(path), quantize, **settings)
-            manifest = read_manifest(draft)
-    return ExportResult(Path(path), manifest, replace(report, file=str(path)), quantization)
+    return ExportResult(Path(path), manifest, replace(report, file=str(path)))
+
+
+def export_quantized(
+    write: Callable[[Path], tuple[ExportResult, PathLike | None]],
+    path: PathLike,
+    mode: str,
+    format: str,
+    **settings: Any,
+) -> ExportResult:
+    """`write` exports in float32 to the path that it gets, and names the tokenizer. What it loaded is then freed."""
+    if choose_mode(mode, settings["budget"]) and format != "onnx":
+        raise InputError("Only ONNX files can be quantised.")
+    with explaining_faults(), replacing(path) as draft:
+        try:
+            result, tokenizer = write(draft)
+        except SeqxError as error:
+            error.args = (str(error).replace(str(draft), str(path)),)
+            raise
+        gc.collect()
+        quantization = quantize_draft(draft, Path(path), mode, tokenizer=tokenizer, **settings)
+        manifest = read_manifest(draft)
+    return ExportResult(Path(path), manifest, replace(result.report, file=str(path)), quantization)
 
 
 def _validate(

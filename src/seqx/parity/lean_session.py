@@ -1,4 +1,6 @@
-"""A session for when the same weights are in memory in other forms too."""
+"""Sessions for when the same weights are in memory in other forms too."""
+
+from pathlib import Path
 
 from seqx.runtime.engine import Engine, OnnxEngine
 from seqx.runtime.graph_edits import CAN_REFER_TO_FILES, with_outputs
@@ -10,6 +12,16 @@ class LeanSession(Session):
     """Maps the weights from the file instead of copying them."""
 
     def _load(self, file: ModelFile, threads: int | None, kernels: bool) -> Engine:
-        if not CAN_REFER_TO_FILES:
-            return super()._load(file, threads, kernels)
-        return OnnxEngine(file, self.device, threads, kernels, with_outputs(file.path, ()))
+        graph = with_outputs(file.path, ()) if CAN_REFER_TO_FILES else None
+        return OnnxEngine(file, self.device, threads, kernels, graph)
+
+
+class EditedSession(Session):
+    """Runs another graph in place of the file's own. Its weights may refer to the file."""
+
+    def __init__(self, path: Path, graph: bytes, threads: int | None) -> None:
+        self._graph = graph
+        super().__init__(path, threads=threads)
+
+    def _load(self, file: ModelFile, threads: int | None, kernels: bool) -> Engine:
+        return OnnxEngine(file, self.device, threads, kernels, self._graph)

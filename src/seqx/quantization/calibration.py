@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from seqx.onnx_file import save_onnx
-from seqx.parity.lean_session import LeanSession
+from seqx.parity.lean_session import EditedSession
 from seqx.quantization.encoding import Moments
 from seqx.quantization.layers import find_layers
 from seqx.quantization.passes import Inputs, pieces
@@ -59,9 +58,9 @@ def _evened(x: np.ndarray) -> np.ndarray:
 
 
 def observe(
-    model: ir.Model, batches: Sequence[Inputs], full: bool, evened: bool, scratch: Path, threads: int | None
+    model: ir.Model, batches: Sequence[Inputs], full: bool, evened: bool, source: Path, threads: int | None
 ) -> dict[str, Any]:
-    """Moments by the layer's name, with a list for a stack of experts. The model is changed.
+    """Moments by the layer's name, with a list for a stack of experts. The model, loaded from `source`, is changed.
 
     With `full`, the products of different channels are kept too. With `evened`, no token far outweighs the others.
     """
@@ -79,8 +78,7 @@ def observe(
             if name:
                 watched[name] = sums[layer.name]
     if watched:
-        save_onnx(model, scratch)
-        session = LeanSession(scratch, threads=threads)
+        session = EditedSession(source, ir.to_proto(model).SerializeToString(), threads)
         for inputs in batches:
             for piece in pieces(session, inputs, list(watched)):
                 for total, x in zip(watched.values(), piece.values, strict=True):

@@ -1,6 +1,8 @@
 """Writes the model under a plan of precisions, and measures what each layer alone does to the outputs."""
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ from seqx.quantization.stacks import EncodedStack
 from seqx.runtime.manifest import METADATA_KEY, Manifest
 from seqx.runtime.session import Session
 
+_MOST_AT_ONCE = 4  # layers being rounded, each of which may hold several squares of its depth
 _RUINOUS = 1e12  # budgets; it stands for infinity, which could not be compared
 
 
@@ -33,7 +36,7 @@ class Candidates:
     def __init__(
         self, path: Path, manifest: Manifest, scratch: Path, threads: int | None, progress: Callable[[str], None]
     ) -> None:
-        self.model, self.manifest = load_onnx(path), manifest
+        self._path, self.model, self.manifest = path, load_onnx(path), manifest
         self.scratch, self.threads, self.progress = scratch, threads, progress
         self.layers = layers_of(self.model, manifest)
         self.half_caches: set[str] | None = None  # None leaves attention as it is
@@ -54,9 +57,10 @@ class Candidates:
 
     def calibrate(self, batches: tuple[Inputs, ...], full: bool) -> None:
         evened = language_model(self.manifest) is not None
-        self._moments = observe(self.model.clone(), batches, full, evened, self.scratch, self.threads)
+        self._moments = observe(self.model.clone(), batches, full, evened, self._path, self.threads)
 
     def write(self, plan: Plan, record: dict[str, Any], inline: bool, path: Path) -> Manifest:
+        self._encode_all(plan)
         model = self.model.clone()
         rewriter = Rewriter(model)
         plain: dict[ir.Value, Plain] = {}
@@ -77,6 +81,8 @@ class Candidates:
         manifest = replace(manifest, taps=taps, quantization=record)
         model.metadata_props[METADATA_KEY] = manifest.to_json()
         save_onnx(model, path)
+        # At 8 bits they are large, and quick to make again.
+        self._encoded = {name: encoded for name, encoded in self._encoded.items() if encoded.bits < 8}
         return manifest
 
     def harm(self, plan: Plan, inputs: Inputs, budget: Budget) -> dict[str, float]:
@@ -102,9 +108,16 @@ class Candidates:
             return [round_plainly(array, layer.plain).decoded() for array in layer.arrays]
         return layer.split(self._encode(layer, bits).decoded())
 
+    def _encode_all(self, plan: Plan) -> None:
+        layers = [layer for layer in self.layers if plan[layer.name] < (8 if layer.plain else 16)]
+        with ThreadPoolExecutor(min(self.threads or os.cpu_count() or 1, _MOST_AT_ONCE)) as pool:
+            done = pool.map(self._encode, layers, [plan[layer.name] for layer in layers])
+            for layer in layers:
+                self.progress(f"Rounding {layer.name} to {plan[layer.name]} bits")
+                next(done)
+
     def _encode(self, layer: Layer, bits: int) -> Encoded | EncodedStack:
         if layer.name not in self._encoded or self._encoded[layer.name].bits != bits:
-            self.progress(f"Rounding {layer.name} to {bits} bits")
             moments = self._moments.get(layer.name)
             if layer.is_stack:
                 self._encoded[layer.name] = EncodedStack.of(layer.matrix(), bits, moments)

@@ -126,6 +126,7 @@ class _Quantization:
         first = first_plan(candidates.layers, self.mode, candidates.heads())
         inline = inline or self.manifest.step_batch is not None or (bool(self.manifest.fused) and not self.file.fused)
         plan, accuracy, session = self._meet_budget(candidates, first, samples, inline, out)
+        del candidates, self._check_probes  # both can rival the file in size
         self.progress("Measuring speed")
         return QuantizationReport(
             out,
