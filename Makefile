@@ -5,7 +5,7 @@ KERNEL_SOURCES := hatch_build.py $(shell find src/seqx/kernels src/seqx/ops -nam
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-edge test-gpu bench
+.PHONY: demo test lint test-edge test-gpu bench bench-ops
 
 .venv/installed: pyproject.toml $(KERNEL_SOURCES)
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -43,3 +43,8 @@ test-gpu:
 # For example: make bench OPTIONS='--models smollm2 lfm2'
 bench: .venv/peers
 	$(BIN)/python benchmarks/peers.py $(OPTIONS)
+
+bench-ops: .venv/peers
+	$(BIN)/python benchmarks/softmax_op.py
+	$(BIN)/python benchmarks/matrix_op.py
+	$(BIN)/python benchmarks/batches.py

@@ -20,12 +20,16 @@ from safetensors.torch import load_file, save_file
 
 import seqx
 from seqx.cli import execute
+from seqx.parity.lean_session import LeanSession
+from seqx.quantization.attention import caches_that_fit
+from seqx.quantization.candidates import Candidates
+from seqx.quantization.modes import MODES, budget_for
+from seqx.quantization.precision import first_plan
 from seqx.runtime.files import replacing
 from seqx.sources import SourceOptions, load_source
 
 STOCK_LENGTH = 32  # the stock export unrolls the loop, so its length is fixed, and its size and load time grow with it
 PROBE = np.random.default_rng(0).integers(0, 49000, (1, STOCK_LENGTH))  # ids on which every tool must agree
-_ANY_BUDGET = 1.0  # nats
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json"]
 
 
@@ -47,6 +51,18 @@ class _LastLogits(torch.nn.Module):
 
 def _plain_rms_norm(x: torch.Tensor, shape: object, weight: torch.Tensor, eps: float) -> torch.Tensor:
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
+
+
+def _round_at_once(source: Path, path: Path, mode: str, threads: int) -> None:
+    """For random weights: `seqx.quantize` less its calibration and measurements, which take most of its time.
+
+    Those would tell nothing here. The file has the size, the nodes and the speed of one that meets its budget at once.
+    """
+    session = LeanSession(source, threads=threads)
+    candidates = Candidates(source, session.manifest, path, threads, lambda stage: None)
+    candidates.half_caches = caches_that_fit(session, [PROBE])
+    plan = first_plan(candidates.layers, MODES[mode], candidates.heads())
+    candidates.write(plan, budget_for(session.manifest, MODES[mode], None).for_manifest(), False, path)
 
 
 class PeerFiles:
@@ -94,10 +110,10 @@ class PeerFiles:
 
     def onnx(self, mode: str) -> Path:
         def make(path: Path) -> None:
-            if mode != "fp32":
-                # Deep random layers amplify any rounding, and more bits to meet a budget would not be the same width.
-                budget = _ANY_BUDGET if mode == "int4" and MODELS[self.name].config else None
-                seqx.quantize(self.onnx("fp32"), path, mode, budget=budget, threads=self.threads)
+            if mode != "fp32" and MODELS[self.name].config:
+                _round_at_once(self.onnx("fp32"), path, mode, self.threads)
+            elif mode != "fp32":
+                seqx.quantize(self.onnx("fp32"), path, mode, threads=self.threads)
             elif execute(["export", str(self.checkpoint), "-o", str(path), "--last-only"]):
                 raise SystemExit(2)
 

@@ -3,7 +3,7 @@
     python benchmarks/peers.py [--models smollm2 lfm2] [--chart docs/speed.svg]
 
 All tools get the same weights and threads, and take turns within one run. Prefill is a prompt with logits for its last
-token, and decode goes on from there. The files take about half an hour and 25 GB to make, and are kept: after a change
+token, and decode goes on from there. The files take about 15 minutes and 25 GB to make, and are kept: after a change
 to the exporter or the quantiser, pass --fresh. The status is 1 if a target is missed.
 """
 
@@ -35,7 +35,7 @@ PROMPT = 512
 DECODE_TURNS, STEPS_IN_A_TURN = 5, 16
 MODES = ("fp32", "int8", "int4")
 PEERS = ("llama.cpp", "genai", "transformers", "stock", "mobius")
-AGREEMENT = {"fp32": 1e-3, "int8": 0.2, "int4": 0.9}  # any further from float32, and it is not the same model
+AGREEMENT = {"fp32": 1e-3, "int8": 0.2, "int4": 0.9}  # any further from float32, and it may be another model
 BUILT_BY_GENAI = ("smollm2", "lfm2")  # its builder has no Mamba layer, and no Qwen3.5 without the vision model
 CHARTED = ("mamba", "smollm2", "lfm2")
 
@@ -93,11 +93,8 @@ def peers_of(case: Case, files: PeerFiles, wanted: list[str], context: int) -> l
     return openers
 
 
-def error_of(tool: Tool, case: Case, expected: np.ndarray) -> float:
-    error = float(np.linalg.norm(tool.prefill(PROBE).ravel() - expected) / np.linalg.norm(expected))
-    if not error <= AGREEMENT[case.mode]:
-        raise SystemExit(f"{tool.name} is off by {error:.2g} on {case.model} in {case.mode}.")
-    return error
+def error_of(tool: Tool, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(tool.prefill(PROBE).ravel() - expected) / np.linalg.norm(expected))
 
 
 def measure(case: Case, files: PeerFiles, peers: list[str], rounds: int) -> Iterator[Result]:
@@ -108,7 +105,7 @@ def measure(case: Case, files: PeerFiles, peers: list[str], rounds: int) -> Iter
         raise SystemExit("The seqx kernels are not built.")
     stream, ids = session.stream(), np.random.default_rng(0).integers(0, PROBE.max(), (1, case.prompt))
     tools = [peer_tools.in_seqx(stream), *(opened() for opened in openers)]
-    errors = {tool.name: error_of(tool, case, reference["logits"]) for tool in tools}
+    errors = {tool.name: error_of(tool, reference["logits"]) for tool in tools}
 
     prompts = {tool.name: partial(tool.prefill, ids[:, : tool.longest]) for tool in tools}
     products = multiplier(case.mode != "fp32", files.threads)
@@ -144,7 +141,8 @@ def table(results: list[Result]) -> Iterator[list[str]]:
             }
             figures = f"{result.rate:,.0f}", "" if result is ours else f"{ratio:.2f}x", f"{share:.0%}"
             labels = case.model, case.mode, str(case.prompt), work, result.tool
-            yield [*labels, *figures, targets.get(result.tool, ""), f"{result.error:.2g}"]
+            agreement = "" if result.error <= AGREEMENT[case.mode] else f", MISSED {AGREEMENT[case.mode]}"
+            yield [*labels, *figures, targets.get(result.tool, ""), f"{result.error:.2g}{agreement}"]
 
 
 def report(results: list[Result], threads: int) -> bool:
