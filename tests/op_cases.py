@@ -13,10 +13,11 @@ SIZES = {
     "ModalScan": {"batch": 2, "time": 19, "channels": 37, "modes": 5},
     "CausalConv": {"batch": 2, "time": 19, "channels": 37, "taps": 4},
     "RMSNorm": {"rows": 5, "channels": 37},
+    "Elu": {"rows": 5, "channels": 37},
     "GeometricAttention": {"batch": 2, "queries": 19, "keys": 23, "heads": 3, "depth": 20, "width": 7},
     "GeometricWeights": {"batch": 2, "heads": 3, "queries": 19, "keys": 23},
 }
-FLOATS = {"epsilon": 1e-5, "scale": 0.25}
+FLOATS = {"alpha": 0.7, "epsilon": 1e-5, "scale": 0.25}
 
 
 def each_setting(name):

@@ -74,6 +74,10 @@ def rms_norm(x, weight, epsilon):
     return (x / np.sqrt((x * x).sum(-1, keepdims=True) / max(len(weight), 1) + epsilon) * weight,)
 
 
+def elu(x, alpha):
+    return (np.where(x > 0, x, alpha * np.expm1(x)),)
+
+
 def weigh_row(logits, keys, position, order, normalize):
     """The weights of one query, for logits [..., keys], of which only `keys` are visible."""
     left, right = [j for j in reversed(keys) if j < position], [j for j in keys if j > position]
@@ -120,6 +124,7 @@ REFERENCES = {
     "ModalScan": modal_scan,
     "CausalConv": causal_conv,
     "RMSNorm": rms_norm,
+    "Elu": elu,
     "GeometricAttention": geometric_attention,
     "GeometricWeights": geometric_weights,
 }

@@ -91,3 +91,10 @@ def test_short_inputs_and_bad_attributes_are_refused(name):
         for value in (0, -1, 2**62):
             with pytest.raises(Exception, match=refusal):
                 op_session(name, "kernel", **attributes | {key: value}).run(None, inputs)
+
+
+def test_an_elu_keeps_the_digits_of_small_results(kernel):
+    x = np.array([*-np.logspace(-30, 3, 500), 0, 2, np.inf, -np.inf, np.nan], np.float32)
+    expected = torch.nn.functional.elu(torch.tensor(x).double(), 0.5).numpy()
+    for session in (kernel("Elu", alpha=0.5), op_session("Elu", "function", alpha=0.5)):
+        np.testing.assert_allclose(session.run(None, {"x": x})[0], expected, rtol=1e-6)

@@ -44,6 +44,7 @@ KERNELS = (
     Kernel(signatures.CAUSAL_CONV, "causal_conv"),
     Kernel(signatures.SPLIT_CONV, "split_conv"),
     Kernel(signatures.RMS_NORM, "rms_norm"),
+    Kernel(signatures.ELU, "elu"),
     Kernel(signatures.GATE, "gate"),
     Kernel(signatures.GEOMETRIC_ATTENTION, "geometric_attention", phases=2),
     Kernel(signatures.GEOMETRIC_WEIGHTS, "geometric_weights"),

@@ -1,4 +1,4 @@
-"""The causal convolution and the norm in standard ops."""
+"""The causal convolution, the norm and the ELU in standard ops."""
 
 from onnxscript import opset17 as op
 from onnxscript import script
@@ -50,4 +50,11 @@ def rms_norm(x, weight, epsilon: float):
     last = op.Size(op.Shape(x)) - op.Constant(value_ints=[1])
     mean_square = op.ReduceSum(x * x, last) / op.Cast(op.Size(weight), to=1)
     y = x * op.Reciprocal(op.Sqrt(mean_square + epsilon)) * weight
+    return y
+
+
+@script()
+def elu(x, alpha: float):
+    half = op.Tanh(x * 0.5)  # ONNX's Elu takes exp(x) - 1, which cancels near 0
+    y = op.Where(x > 0.0, x, (half + half) / (1.0 - half) * alpha)
     return y

@@ -305,6 +305,10 @@ GATE = Signature(
     ),
 )
 
+ELU = Signature(
+    "Elu", "layers:elu", (Tensor("x", "*rows, channels"),), (Tensor("y", "*rows, channels"),), floats=("alpha",)
+)
+
 GEOMETRIC_ATTENTION = Signature(
     "GeometricAttention",
     "geometric:geometric_attention",
@@ -517,6 +521,7 @@ SIGNATURES = {
         CAUSAL_CONV,
         SPLIT_CONV,
         RMS_NORM,
+        ELU,
         GATE,
         GEOMETRIC_ATTENTION,
         GEOMETRIC_WEIGHTS,

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import sympy
 
 from seqx import ops
+from seqx.exporter.emit.fuse_elu import fuse_elu
 from seqx.exporter.emit.guards import guard_inputs, guards_of
 from seqx.exporter.emit.onnx_graph import Translator
 from seqx.exporter.emit.single_step import make_plain_step
@@ -18,7 +19,7 @@ from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.passes.fold_into_conv import fold_into_conv
 from seqx.exporter.passes.fuse_dense_conv import fuse_dense_conv
 from seqx.exporter.passes.unroll_loops import unroll_loops
-from seqx.exporter.stages import run
+from seqx.exporter.stages import run, run_all
 from seqx.runtime.manifest import POSITION, Manifest, Tap
 
 OPSETS = range(17, 24)
@@ -39,7 +40,7 @@ def to_onnx(
     writer = Writer(options.opset, options.step_sizes)
     standard = options.inline or bool(options.step_sizes)
     graph = run(fold_into_conv, graph)
-    graph = graph if standard else run(fuse_dense_conv, graph)
+    graph = graph if standard else run_all(graph, fuse_dense_conv, fuse_elu)
     translator = Translator(writer, weight_names, has_kernels=not standard)
     for name, node in graph.named_inputs.items():
         translator.written[node] = writer.add_input(name, node.shape, node.dtype)

@@ -61,6 +61,11 @@ def _add_products(builder, sums, codes, inputs):
     return sums
 
 
+@primitive(INTEGERS, INTEGERS, INTEGERS)
+def _add_lanes(builder, first, second):
+    return builder.add(first, second)
+
+
 @primitive(FLOATS, INTEGERS)
 def _as_floats(builder, sums):
     return builder.sitofp(sums, FLOATS.llvm)
@@ -97,22 +102,33 @@ def round_rows(result, x, gain, rows, depth):
 
 
 @inline
+def _add_pair(sums, inputs, rows, codes, vectors, pair, stride):
+    weights = local(MOST_VECTORS, _splat_pair(0))
+    for v in range(vectors):
+        weights[v] = _load_pairs(codes[v] + pair * stride)
+    for r in range(rows):
+        x = _splat_pair(reinterpret(inputs[r], np.int32)[1 + pair])
+        for v in range(vectors):
+            sums[r * vectors + v] = _add_products(sums[r * vectors + v], weights[v], x)
+
+
+@inline
 def add_rounded_products(totals, inputs, rows, codes, vectors, pairs, stride):
     """Add rounded rows times vectors of columns to `totals` [rows, vectors]. Both counts are constants.
 
     `inputs` and `codes` hold a pointer for each. One pair of a column is `stride` bytes after the last.
     """
-    sums, weights = local(MOST_SUMS, _splat_pair(0)), local(MOST_VECTORS, _splat_pair(0))
+    sums, chains = local(MOST_SUMS, _splat_pair(0)), 2 if rows == 1 else 1  # one row alone cannot hide the latency
     for first in range(0, pairs, _PAIRS_AT_ONCE):
-        for i in range(rows * vectors):
+        end = min(first + _PAIRS_AT_ONCE, pairs)
+        for i in range(chains * rows * vectors):
             sums[i] = _splat_pair(0)
-        for pair in range(first, min(first + _PAIRS_AT_ONCE, pairs)):
-            for v in range(vectors):
-                weights[v] = _load_pairs(codes[v] + pair * stride)
-            for r in range(rows):
-                x = _splat_pair(reinterpret(inputs[r], np.int32)[1 + pair])
-                for v in range(vectors):
-                    sums[r * vectors + v] = _add_products(sums[r * vectors + v], weights[v], x)
+        for turn in range((end - first) // chains):
+            for chain in range(chains):
+                _add_pair(sums + chain * vectors, inputs, rows, codes, vectors, first + turn * chains + chain, stride)
+        if (end - first) % chains:
+            _add_pair(sums, inputs, rows, codes, vectors, end - 1, stride)
         for r in range(rows):
             for v in range(vectors):
-                totals[r * vectors + v] = fma(_as_floats(sums[r * vectors + v]), inputs[r][0], totals[r * vectors + v])
+                total = _add_lanes(sums[v], sums[vectors + v]) if chains > 1 else sums[r * vectors + v]
+                totals[r * vectors + v] = fma(_as_floats(total), inputs[r][0], totals[r * vectors + v])

@@ -98,6 +98,13 @@ def where(b: Builder, node: Node, condition: Tensor, x: Tensor, y: Tensor) -> Te
     return b.map(Op.WHERE, condition, as_floats(t.counted(x)), as_floats(t.counted(y)), dtype=t.shared_type([x, y]))
 
 
+@lowers("Elu", fused=True)
+def elu(b: Builder, node: Node, x: Tensor) -> Tensor:
+    half = b.map(Op.TANH, b.map(Op.MUL, x, 0.5))
+    below = b.map(Op.DIV, b.map(Op.MUL, half, 2 * node.attributes["alpha"]), b.map(Op.SUB, 1.0, half))
+    return b.map(Op.WHERE, b.map(Op.LESS, 0.0, x), x, below)
+
+
 @lowers("IsInf")
 def is_inf(b: Builder, node: Node, x: Tensor) -> Tensor:
     if node.attributes.get("detect_negative", 1) and node.attributes.get("detect_positive", 1):
