@@ -61,7 +61,7 @@ def test_genai_continues_text():
     assert printed == f"{PROMPT}{greedy_text()}\n"
 
 
-@pytest.mark.parametrize("name", ["ssm-int8", "mamba-int8"])
+@pytest.mark.parametrize("name", ["ssm-int8", "mamba-int8", "softmax-int8"])
 def test_genai_runs_an_int8_file_as_seqx_does(name):
     want = generate_ids(seqx.Session(exported(name)), [1, 2, 3], max_tokens=24)
     assert genai_ids(packaged(name, "genai")) == list(want)

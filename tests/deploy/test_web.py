@@ -116,8 +116,8 @@ def test_the_page_stops_when_asked_and_explains_bad_prompts():
     assert "Type a prompt" in empty and "give ids" in words and "from 0 to 99, not 100" in large
 
 
-@pytest.mark.parametrize("name", ["attention", "softmax"])
-def test_a_batch_grows_its_caches_and_keeps_its_order_through_a_refused_chunk(name):
+@pytest.mark.parametrize(("name", "tolerance"), [("attention", 1e-4), ("softmax", 1e-4), ("softmax-int8", 0.05)])
+def test_a_batch_grows_its_caches_and_keeps_its_order_through_a_refused_chunk(name, tolerance):
     ids = torch.randint(100, (2, 200), generator=torch.Generator().manual_seed(0))
     chunks = [chunk.ravel().tolist() for chunk in np.split(ids.numpy(), [1, 63, 64, 65, 190], axis=1)]
     script = f"""
@@ -130,7 +130,7 @@ def test_a_batch_grows_its_caches_and_keeps_its_order_through_a_refused_chunk(na
     results = with_model(packaged(name, "web"), script)
     assert [isinstance(result, str) for result in results] == [False] * 2 + [True] * 4 + [False] * 4
     pieces = [np.reshape(result, (2, -1, 100)) for result in results if isinstance(result, list)]
-    assert_close(np.concatenate(pieces, 1), original(name)(ids))
+    assert_close(np.concatenate(pieces, 1), original(name.removesuffix("-int8"))(ids), tolerance)
 
 
 def test_a_model_with_a_hop_runs_whole_forks_and_starts_again_after_a_flush():
