@@ -41,7 +41,10 @@ def rows_for(name, queries, keys, causal=1):
     heads, groups, depth = SHAPES[name]
     settings = PLAIN | {"heads": heads, "groups": groups, "depth": depth, "width": depth, "scale": depth**-0.5}
     settings |= {"causal": causal, "cached": causal}
-    copies = 1 if queries > 1 else STEP_BYTES // (8 * groups * keys * depth)
+
+    def copies(element_bytes):
+        return range(1 if queries > 1 else STEP_BYTES // (2 * element_bytes * groups * keys * depth))
+
     calls = {}
     for form, own in {
         "float32": settings,
@@ -49,10 +52,10 @@ def rows_for(name, queries, keys, causal=1):
     }.items():
         inputs = softmax_inputs(own, 1, queries, starts=keys - queries, capacity=keys if causal else 1)
         session = open_session(op_model(op_name(own), **own), kernels=True, spin=True)
-        calls[form] = in_turn([in_place(session, inputs) for _ in range(copies)])
+        calls[form] = in_turn([in_place(session, inputs) for _ in copies(inputs["past_keys"].itemsize)])
     q, pairs = torch.randn(1, heads, queries, depth), torch.randn(2, 1, groups, keys, depth)
     attend = partial(scaled_dot_product_attention, q, is_causal=bool(causal) and queries > 1, enable_gqa=True)
-    peer = in_turn([partial(attend, *pairs.clone()) for _ in range(copies)])
+    peer = in_turn([partial(attend, *pairs.clone()) for _ in copies(4)])
     seconds = race(calls | {PEER: peer}, rounds=2)
     work = f"{name}, {queries} x {keys}{'' if causal else ', not causal'}"
     return [Row(f"{work}, {form}", seconds[form], PEER, seconds[PEER], 1) for form in calls]

@@ -31,7 +31,6 @@ from seqx.kernels.cpu.tiles import FLOAT_BYTES, Plan, pieces, split
 from seqx.kernels.cpu.vector import I64, primitive
 
 COPY, WRITE, PAIR, ATTEND, MERGE = range(5)
-FEW_READERS = max(LANES, 8)
 # With fewer, rounding the keys and values costs more than it saves.
 READERS_FOR_PAIRS, KEYS_FOR_PAIRS = 3 * SPAN, 3 * BLOCK
 _LAST_POSITION = 2**62
@@ -59,10 +58,16 @@ def _fits(op):
 def _most_seen(op):
     """The most keys that a row's queries see."""
     most = 0
-    for row in range(op.batch if op.queries else 0):
+    for row in range(min(op.batch, op.batch if op.cached else 1) if op.queries else 0):
         low, high = visible(op, row, 0, op.queries - 1)
         most = max(most, high - low)
     return most
+
+
+@inline
+def _is_few(op, seen):
+    """Whether to go by rows. Lanes would be idle, but over little memory they cost less to set up."""
+    return readers(op) <= (max(LANES, 8) if seen * op.depth >= 64 * BLOCK else 6)
 
 
 @inline
@@ -78,7 +83,7 @@ def plan(op, phase):
     if phase == COPY and not _fits(op):
         return Plan(-1, 0, 0, 0)
     seen, matrices, channels = _most_seen(op), op.batch * op.groups, op.depth + op.width
-    is_few, blocks = readers(op) <= FEW_READERS, _pair_blocks(op, seen)
+    is_few, blocks = _is_few(op, seen), _pair_blocks(op, seen)
     stretches = count_stretches(op, seen) if matrices and op.queries else 0
     if phase == COPY:
         parts = stretches * readers(op) * part_floats(op) if is_few else blocks * block_floats(op)
@@ -130,7 +135,7 @@ def run(op, phase, tile):
         pair_block(op, tile, _pair_blocks(op, _most_seen(op)))
     elif phase == MERGE:
         merge_stretches(op, tile, count_stretches(op, _most_seen(op)))
-    elif readers(op) <= FEW_READERS:
+    elif _is_few(op, _most_seen(op)):
         attend_by_rows(op, tile, count_stretches(op, _most_seen(op)))
     else:
         attend_in_lanes(op, tile, _pair_blocks(op, _most_seen(op)))

@@ -29,14 +29,16 @@ from seqx.kernels.cpu.softmax_parts import (
     add_biases,
     biases_of,
     cap_scores,
+    heads_of,
     next_block,
+    next_reader,
     position,
     prepare_queries,
     query_and_head,
     readers,
     visible,
     weight,
-    write_result,
+    write_results,
 )
 from seqx.kernels.cpu.target import LANES, inline, routine
 from seqx.kernels.cpu.tiles import pieces, split
@@ -190,9 +192,10 @@ def attend_in_lanes(op, tile, blocks):
     prepare_queries(op, sums, row, group, first, lanes)
     rows_to_lanes(memory + QUERIES, sums, depth, lanes, depth, 1.0)
     fill(sums, 0.0, width * SPAN)
+    (query, head), heads = query_and_head(op, group, first), heads_of(op, group)
     for i in range(SPAN):
-        memory[PEAK + i], memory[TOTAL + i] = LOWEST, 0
-        memory[AHEAD + i] = query_and_head(op, group, first + i)[0] - earliest
+        memory[PEAK + i], memory[TOTAL + i], memory[AHEAD + i] = LOWEST, 0, query - earliest
+        query, head = next_reader(query, head, heads)
     step, high = visible(op, row, earliest, latest)
     shown_from, shown_to = visible(op, row, latest, earliest)  # to every lane
     block, half, size, spare = op.shared, pieces(depth, 2), shorts(op), memory + _spare_at(op)
@@ -227,5 +230,4 @@ def attend_in_lanes(op, tile, blocks):
             _mix(sums, read(values, count * width, size, spare), count, width, memory, upcoming)
         step += count
     lanes_to_rows(memory + QUERIES, width, sums, lanes, width)
-    for i in range(lanes):
-        write_result(op, row, group, first + i, memory + QUERIES + i * width, memory[PEAK + i], memory[TOTAL + i])
+    write_results(op, row, group, first, lanes, memory + QUERIES, width, memory + PEAK, memory + TOTAL, 1)

@@ -104,16 +104,31 @@ def prepare_head(op, result, source, step, is_key):
         _turn(result, op.cos + step * op.turned, op.sin + step * op.turned, op.turned, op.interleaved)
 
 
+@inline
+def next_reader(query, head, heads):
+    """`heads` are the first of the group, and the first after it."""
+    return (query, head + 1) if head + 1 < heads[1] else (query + 1, heads[0])
+
+
+@inline
+def heads_of(op, group):
+    share = op.heads // op.groups
+    return group * share, (group + 1) * share
+
+
 @routine
 def prepare_queries(op, result, row, group, first, count):
     """result[count, depth] gets the scaled queries of the readers from `first` on."""
+    start, heads = query_and_head(op, group, row * readers(op) + first), heads_of(op, group)
+    step, head = start
+    for _ in range(count):
+        prefetch_run(op.q + (step * op.heads + head) * op.depth, op.depth)
+        step, head = next_reader(step, head, heads)
+    step, head = start
     for i in range(count):
-        query, head = query_and_head(op, group, first + i)
-        prefetch_run(op.q + ((row * op.queries + query) * op.heads + head) * op.depth, op.depth)
-    for i in range(count):
-        query, head = query_and_head(op, group, first + i)
-        step = row * op.queries + query
+        prefetch_run(op.out + (step * op.heads + head) * op.width, op.width)
         prepare_head(op, result + i * op.depth, op.q + (step * op.heads + head) * op.depth, step, 0)
+        step, head = next_reader(step, head, heads)
     scale(result, op.scale, count * op.depth)
 
 
@@ -145,13 +160,17 @@ def weight(score, peak):
 
 
 @routine
-def write_result(op, row, group, reader, sums, peak, total):
-    """`sums` and `total` are those of the weights `exp(score - peak)`."""
+def write_results(op, row, group, first, count, sums, stride, peaks, totals, spacing):
+    """Each reader's sums and total are those of the weights `exp(score - peak)`."""
     keep_apart()
-    query, head = query_and_head(op, group, reader)
-    place = (row * op.queries + query) * op.heads + head
-    op.peaks[place] = HIDDEN if total == 0 else peak
-    whole = splat(total) + weight(op.sinks[head], peak) if op.sunk else splat(total)
-    factor = splat(1) if op.guarded and lane_max(whole) == 0 else 1.0 / whole
-    for at in range(0, op.width, LANES):
-        store_first(op.out + place * op.width + at, load_first(sums + at, op.width - at) * factor, op.width - at)
+    (step, head), heads = query_and_head(op, group, row * readers(op) + first), heads_of(op, group)
+    for i in range(count):
+        place, peak, total = step * op.heads + head, peaks[i * spacing], totals[i * spacing]
+        op.peaks[place] = HIDDEN if total == 0 else peak
+        if op.sunk:
+            total += lane_max(weight(op.sinks[head], peak))
+        factor = splat(1 if op.guarded and total == 0 else np.float32(1) / total)
+        for at in range(0, op.width, LANES):
+            left = op.width - at
+            store_first(op.out + place * op.width + at, load_first(sums + i * stride + at, left) * factor, left)
+        step, head = next_reader(step, head, heads)

@@ -19,7 +19,7 @@ from seqx.kernels.cpu.softmax_parts import (
     readers,
     visible,
     weight,
-    write_result,
+    write_results,
 )
 from seqx.kernels.cpu.softmax_teams import KEYS, TEAM, mix_team, score_team
 from seqx.kernels.cpu.target import LANES, inline, routine
@@ -158,8 +158,9 @@ def merge_stretches(op, tile, stretches):
     keep_apart()
     row, group = split(tile, op.groups)
     own, stride = readers(op), part_floats(op)
+    parts = op.shared + own_cache_floats(op) + tile * stretches * own * stride
     for i in range(own):
-        first = op.shared + own_cache_floats(op) + (tile * stretches * own + i) * stride
+        first = parts + i * stride
         for stretch in range(1, stretches):
             part = first + stretch * own * stride
             if part[PEAK] > first[PEAK]:
@@ -167,4 +168,4 @@ def merge_stretches(op, tile, stretches):
             share = lane_max(weight(part[PEAK], first[PEAK]))
             add_scaled(first + SUMS, part + SUMS, share, op.width)
             first[TOTAL] += part[TOTAL] * share
-        write_result(op, row, group, i, first + SUMS, first[PEAK], first[TOTAL])
+    write_results(op, row, group, 0, own, parts + SUMS, stride, parts + PEAK, parts + TOTAL, stride)
