@@ -17,8 +17,8 @@ from edge_tools import run
 pytestmark = pytest.mark.edge
 
 FUSED = ["ssm", "mamba2", "attention", "networks", "ssm-int8", "ssm-int4", "mamba-int4", "codec"]
-PLAIN = ["attention-step", "softmax", "softmax-step", "ring", "shift", "signal", "centre", "limited"]
-PLAIN += ["codec-step"]
+FUSED += ["softmax", "ring", "softmax-int8"]
+PLAIN = ["attention-step", "softmax-step", "shift", "signal", "centre", "limited", "codec-step"]
 GENERATORS = ["ssm", "mamba2", "attention", "attention-step", "softmax", "ring", "shift"]
 # Checks the file of each folder, and prints the instruction set and what ran.
 CHECK = """
