@@ -107,7 +107,7 @@ class Draft:
     def multiply_add(self, x, shape, axis):
         product = self.node("Mul", [self.node("Tanh", [x]), self.partner(shape)])
         if self.rng.random() < 0.5:
-            return self.node("Add", [product, self.partner(shape)])
+            return self.node(self.pick(["Add", "Sub"]), [product, self.partner(shape)][:: self.pick([1, -1])], shape)
         total = self.node("ReduceSum", [product, self.constant([axis])], [*shape[:axis], 1, *shape[axis + 1 :]])
         return self.node("Div", [total, self.constant(shape[axis], np.float32)])
 

@@ -116,3 +116,8 @@ def written(m, x, h):
 def inner_cell(m, x, h):
     weight = m.table[:8].repeat(3, 1) * 0.3
     return torch.gru_cell(x, torch.tanh(m.mix(h)), weight, weight.flip(0), weight[:, 0], weight[:, 1])
+
+
+@step
+def wide(m, x, h):
+    return torch.sin(m.mix(h).double() * 0.5).float() + x

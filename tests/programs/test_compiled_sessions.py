@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from exporting import Lambda, op_types
 from torch import nn
 
 import seqx
@@ -35,10 +36,14 @@ class Layers(nn.Module):
         super().__init__()
         self.conv = nn.Conv1d(8, 8, 3, padding=2, groups=8)
         self.lstm, self.gru = nn.LSTM(8, 20, batch_first=True), nn.GRU(5, 7, batch_first=True, bidirectional=True)
+        self.tanh, self.relu = (nn.RNN(5, 5, nonlinearity=kind, batch_first=True) for kind in ("tanh", "relu"))
+        self.gate, self.out = nn.Linear(8, 56), nn.Linear(56, 16)
 
     def forward(self, x):
         y = self.lstm(nn.functional.silu(self.conv(x.mT)[..., : x.shape[1]].mT))[0]
-        return self.gru(y.reshape(-1, 4, 5))[0].reshape(*x.shape[:2], -1).cumsum(-1)
+        y = self.gru(self.relu(self.tanh(y.reshape(-1, 4, 5))[0])[0])[0].reshape(*x.shape[:2], -1).cumsum(-1)
+        y = y * nn.functional.silu(self.gate(x))
+        return self.out(nn.functional.rms_norm(y.unflatten(-1, (2, 28)), (28,)).flatten(2))
 
 
 @pytest.fixture
@@ -85,7 +90,7 @@ def test_a_loop_becomes_a_program_and_the_file_keeps_its_scan(tmp_path, loaded, 
 def test_a_step_of_fused_layers_is_one_program(tmp_path, loaded):
     x, expected = exported(Layers, path := tmp_path / "m.onnx")
     np.testing.assert_allclose(stepped(seqx.Session(path), x), expected, rtol=1e-4, atol=1e-5)
-    assert loaded[-1] == ["Program"]
+    assert loaded[-1] == ["Program"] and {"Gate", "FusedLSTM", "FusedGRU", "RNN", "CausalConv"} <= set(op_types(path))
 
 
 def test_a_large_file_keeps_its_other_weights_where_they_lie(tmp_path, loaded, monkeypatch):
@@ -94,6 +99,16 @@ def test_a_large_file_keeps_its_other_weights_where_they_lie(tmp_path, loaded, m
     compiled = compiling.Compiler(read_model_file(path), None, None).general()
     assert not compiled.loops and len(compiled.model) < path.stat().st_size / 2
     np.testing.assert_allclose(seqx.Session(path).run(x), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_sorting_puts_nan_first_and_keeps_the_order_of_equals(tmp_path, loaded):
+    def both(m, x):
+        return torch.cat([x.sort(dim=-1, stable=True, descending=way)[1] for way in (True, False)], -1).float()
+
+    seqx.export(model := Lambda(both), (torch.randn(2, 5, 8),), path := tmp_path / "m.onnx")
+    x = np.random.default_rng(0).choice(np.array([np.nan, np.inf, -np.inf, 3.4028235e38, 0, 1], np.float32), (3, 9, 8))
+    np.testing.assert_array_equal(stepped(seqx.Session(path), x), model(torch.from_numpy(x)))
+    assert loaded[-1] == ["Program"]
 
 
 def test_a_step_is_not_compiled_from_a_file_that_has_been_replaced(tmp_path):

@@ -12,14 +12,14 @@ UNARY = {
     **{name: getattr(torch, name.lower()) for name in ("Atan", "Asin", "Acos", "Sinh", "Cosh")},
     "Softplus": torch.nn.functional.softplus,
 }
-BINARY = {"Pow": torch.pow, "Max": torch.maximum, "Min": torch.minimum, "Div": torch.div}
+BINARY = {"Pow": torch.pow, "Max": torch.maximum, "Min": torch.minimum, "Div": torch.div, "Mod": torch.fmod}
 SPECIAL = [0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 1.5, 2.5, np.inf, -np.inf, np.nan]
 ROUGH = ("Sigmoid", "Softplus", "Pow")  # their exponent is rounded, which shows in proportion to its size
 
 
 def in_a_program(ops, *arrays):
     names = [f"x{place}" for place in range(len(arrays))]
-    nodes = [helper.make_node(op, names, [op]) for op in ops]
+    nodes = [helper.make_node(op, names, [op], **({"fmod": 1} if op == "Mod" else {})) for op in ops]
     inputs, outputs = ([typed(name, arrays[0].shape) for name in part] for part in (names, ops))
     program = compiled(serialized(helper.make_graph(nodes, "main", inputs, outputs)))
     assert program.spared == len(ops) - 1
@@ -42,6 +42,11 @@ def test_functions_of_one_number(level, size):
 def test_functions_of_two(level):
     values = np.array([*SPECIAL, 1e-3, 7.3, -7.3], np.float32)
     assert_all_close(BINARY, *(x.ravel() for x in np.meshgrid(values, values)))
+
+
+def test_a_remainder_is_exact(level):
+    x, y = (10 ** np.random.default_rng(0).uniform(-20, 38, (2, 500))).astype(np.float32)
+    np.testing.assert_array_equal(in_a_program(["Mod", "Max", "Min"], -x, y)[0], np.fmod(-x, y))
 
 
 def test_tanh_is_nearly_always_rounded_rightly_near_one(level):

@@ -8,7 +8,7 @@ from unusual_cells import STEPS, Looped
 import seqx
 from seqx.runtime.programs.report import loops_of
 
-LEFT = {"sparse": "it computes in float64", "oscillator": "Mod"}
+LEFT = {"wide": "it computes in float64"}
 
 
 @pytest.mark.parametrize("name", STEPS)

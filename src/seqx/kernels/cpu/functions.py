@@ -165,6 +165,25 @@ def floor(x):
 
 
 @inline
+def fmod(x, y):
+    """Exact, by long division in float64 with 24 bits of the quotient at a time."""
+    is_plain = where(abs(x) < math.inf, abs(y), 0.0) > 0
+    rests, divisors = local(LANES, np.float32(0)), local(LANES, np.float32(0))
+    store(rests, where(is_plain, abs(x), 0.0))
+    store(divisors, where(is_plain, abs(y), 1.0))
+    for lane in range(LANES):
+        rest, divisor = np.float64(rests[lane]), np.float64(divisors[lane])
+        while rest >= divisor > 0:
+            multiple = divisor
+            while rest >= multiple * 2.0**24:
+                multiple *= 2.0**24
+            rest -= np.int64(rest / multiple) * multiple
+            rest += multiple if rest < 0 else 0.0
+        rests[lane] = rest
+    return where(is_plain, _with_sign(load(rests), x), math.nan)
+
+
+@inline
 def sine(x, quarters):
     """sin(x + quarters * pi / 2), for 0 or 1 quarters. Angles are reduced in integers, so any size is right."""
     rests, quadrants = local(LANES, np.float32(0)), local(LANES, np.float32(0))

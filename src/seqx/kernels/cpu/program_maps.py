@@ -3,7 +3,7 @@
 import math
 
 from seqx.kernels.cpu.elementary import softplus
-from seqx.kernels.cpu.functions import atan, erf, exp, floor, log, nearest, one_over_sigmoid, sine, tanh
+from seqx.kernels.cpu.functions import atan, erf, exp, floor, fmod, log, nearest, one_over_sigmoid, sine, tanh
 from seqx.kernels.cpu.matrices import _transpose_square
 from seqx.kernels.cpu.program_operands import LAST, count, fetch, start, stride
 from seqx.kernels.cpu.target import LANES, inline, routine
@@ -42,6 +42,8 @@ def _common(code, a, b, c):
         return a * b
     if code == Op.FMA:
         return fma(a, b, c)
+    if code == Op.FMS:
+        return fma(-a, b, c)
     if code == Op.DIV:
         return a / b
     if code == Op.MAX:
@@ -89,6 +91,8 @@ def _rare(code, a, b):
         return nearest(a)
     if code == Op.ATAN:
         return atan(a)
+    if code == Op.FMOD:
+        return fmod(a, b)
     return sine(a, 1 if code == Op.COS else 0)
 
 
@@ -105,6 +109,8 @@ def _by_opcode(loop):
             loop(Op.MUL.value, given)
         elif code == Op.FMA:
             loop(Op.FMA.value, given)
+        elif code == Op.FMS:
+            loop(Op.FMS.value, given)
         elif code == Op.DIV:
             loop(Op.DIV.value, given)
         elif code == Op.MAX:

@@ -22,6 +22,7 @@ _MOST_REPEATED = 4096  # floats; up to here, a constant is written out in full i
 _MOST_UNROLLED, _MOST_TENSORS = 256, 512
 _TILE_FLOATS = 1 << 13  # of all rows' scratch memory, so that it stays in the first cache
 _PAGE_FLOATS = 1024
+_MOST_COPIED = 1 << 17  # floats that all rows share
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def assemble(steps: list[Step], sized_by: Sequence[Port] = (), piece: int = 0) -
     rows = [symbol for symbol in needed if symbol != STEPS.symbol]
     if given != needed.keys() or len(rows) > 2 or not inputs or not 0 < len(outputs) <= _MOST_TENSORS - len(inputs):
         raise Unsupported("its inputs do not give its sizes, or it has too many")
+    if rows and sum(math.prod(port.shape) for port in inputs if not t.symbols(port.shape)) > _MOST_COPIED:
+        raise Unsupported("its weights are not constants, and every row would copy them")
     numbers = {STEPS.symbol: code.STEPS, **dict(zip(rows, (code.OUTER_ROWS, code.INNER_ROWS), strict=False))}
     assembler = _Assembler(steps, [*inputs, *outputs], len(inputs))
     instructions = assembler.encode(steps)

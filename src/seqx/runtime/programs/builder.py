@@ -36,6 +36,8 @@ class Builder:
             raise Unsupported("it reduces over nothing")
 
     def load(self, name: str, shape: Sequence[Dim], dtype: np.dtype) -> Tensor:
+        if dtype.names and dtype != t.COUNT:
+            raise Unsupported("it reads float64")
         x = t.empty(shape, dtype)
         self.steps += [Step(Op.LOAD, [x], name=name)] if x.size else []
         return x

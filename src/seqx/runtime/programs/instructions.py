@@ -65,6 +65,8 @@ class Op(IntEnum):
     SIN = 24
     COS = 25
     ATAN = 26
+    FMOD = 27
+    FMS = 28  # c - a * b
 
     COPY = 32  # at any strides
     SUM_ALONG = 33  # of a * b, over the last count

@@ -15,7 +15,7 @@ from seqx.runtime.programs.instructions import RUN, Op
 from seqx.runtime.programs.steps import Step, walk
 from seqx.runtime.programs.tensors import Buffer, Tensor
 
-_ROUNDINGS = (Op.FLOOR, Op.ROUND)
+_ROUNDINGS = (Op.FLOOR, Op.ROUND, Op.FMOD)
 
 
 def simplify(steps: list[Step]) -> None:
@@ -77,30 +77,35 @@ class _Joiner:
 
         for step in steps:
             self.join(step.body)
-            if step.op is Op.ADD:
-                self._add(step, maker)
+            if step.op is Op.ADD and step.is_flat():
+                self._bias(step, maker)
+            if step.op in (Op.ADD, Op.SUB) and not self.is_exact:
+                self._multiply_add(step, maker)
             elif step.op is Op.DIV and step.is_flat():
                 self._sigmoid(step, maker)
             made |= {x.buffer: step for x in step.written}
 
-    def _add(self, step: Step, maker: Callable[..., Step | None]) -> None:
+    def _bias(self, step: Step, maker: Callable[..., Step | None]) -> None:
         result, first, second = step.operands
         for x, other in ((first, second), (second, first)):
             product = maker(x, Op.PRODUCT)
-            if product and step.is_flat() and _is_number(product.operands[3], 0):
+            if product and _is_number(product.operands[3], 0):
                 view = product.operands[0]
                 step.operands = [_seen_as(result, view), *product.operands[1:3], _seen_as(other, view)]
                 step.op, step.kept = Op.PRODUCT, product.kept
                 return
-        for x, other in ((first, second), (second, first)) if not self.is_exact else ():
+
+    def _multiply_add(self, step: Step, maker: Callable[..., Step | None]) -> None:
+        (result, first, second), joined = step.operands, Op.FMA if step.op is Op.ADD else Op.FMS
+        for x, other in ((first, second), (second, first))[joined is Op.FMS :]:
             if not (product := maker(x, Op.MUL)):
                 continue
             view, *factors = product.operands
             if (view.shape, view.strides) == (x.shape, x.strides):
-                step.op, step.operands = Op.FMA, [result, *factors, other]
+                step.op, step.operands = joined, [result, *factors, other]
                 return
             if step.is_flat():
-                step.op, step.operands = Op.FMA, [_seen_as(result, view), *factors, _seen_as(other, view)]
+                step.op, step.operands = joined, [_seen_as(result, view), *factors, _seen_as(other, view)]
                 return
 
     def _sigmoid(self, step: Step, maker: Callable[..., Step | None]) -> None:

@@ -36,8 +36,12 @@ class Survey:
         ends = {name: (self._filled(name, low), self._filled(name, high)) for name, (low, high) in bounds.items()}
         self._facts |= {name: t.constant(low) for name, (low, high) in ends.items() if (low == high).all()}
         self._ranges = Ranges({name: (low, high) for name, (low, high) in ends.items() if (low != high).any()})
-        for node in graph.nodes if stretches else ():
-            self._try(node)
+        in_loops = {name for node in graph.nodes for name in node.captured}
+        for node in graph.nodes:
+            # A loop's weights may be stored as float16, and cast before it.
+            if stretches or (node.op_type == "Cast" and in_loops.issuperset(node.outputs)):
+                self._try(node)
+        self.rows = self.rows if stretches else {}
         # A type that only a program knows cannot be handed to any other node.
         outside = set(graph.outputs)
         for node in reversed(graph.nodes if stretches else ()):
@@ -104,7 +108,7 @@ def run_length(shape: Shape) -> int:
 
 def _suits_rows(node: Node, steps: list[Step], tensors: Sequence[Tensor]) -> bool:
     """A fused op's own kernel is made for long sequences."""
-    if (node.is_fused and node.op_type != "RMSNorm") or nanoseconds(steps) > _SMALL_ROW_NANOSECONDS:
+    if (node.is_fused and node.op_type not in ("RMSNorm", "Gate")) or nanoseconds(steps) > _SMALL_ROW_NANOSECONDS:
         return False
     rows_meet = any(step.op in (Op.SUM_ROWS, Op.MAX_ROWS) for step in walk(steps))
     is_scattered = any(run_length(x.shape) < min(x.size, _SHORTEST_RUN) for x in tensors)

@@ -1,5 +1,6 @@
 """The compiler's values: strided views of buffers. A program is compiled for one row, so every size is known."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +36,9 @@ Shape = tuple[Dim, ...]
 
 
 def per_row(shape: Sequence[Dim]) -> tuple[int, ...]:
-    return tuple(size.outer * size.inner if isinstance(size, Free) else size for size in shape)
+    if Free not in map(type, shape):
+        return tuple(shape)
+    return tuple([size.outer * size.inner if isinstance(size, Free) else size for size in shape])
 
 
 def symbols(shape: Sequence[Dim]) -> list[str]:
@@ -48,7 +51,7 @@ class Buffer:
     values: np.ndarray | None = None  # flat, if it is a constant
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)  # never changed, but a frozen one is slow to make
 class Tensor:
     buffer: Buffer
     shape: Shape
@@ -150,7 +153,7 @@ def shared_type(parts: Sequence[Tensor]) -> np.dtype:
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
-    if sorted(axis % x.rank for axis in order) != list(range(x.rank)):
+    if sorted([axis % len(x.shape) for axis in order]) != list(range(len(x.shape))):
         raise Unsupported("its axes are not a permutation")
     return x.at([x.shape[axis] for axis in order], [x.strides[axis] for axis in order])
 
@@ -186,6 +189,7 @@ def windows(x: Tensor, axis: int, size: int, step: int = 1, dilation: int = 1) -
     return x.at((*shape, size), (*strides, x.strides[axis] * dilation))
 
 
+@functools.lru_cache(1024)
 def common_shape(*shapes: Shape) -> Shape:
     rank, common = max(map(len, shapes)), []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):

@@ -97,3 +97,14 @@ def layer_norm(b: Builder, node: Node, x: Tensor, weight: Tensor, bias: Tensor |
 @lowers("RMSNorm", fused=True)
 def rms_norm(b: Builder, node: Node, x: Tensor, weight: Tensor) -> Tensor:
     return b.map(Op.MUL, _normalized(b, x, [-1], node.attributes["epsilon"]), weight)
+
+
+@lowers("Gate", fused=True)
+def gate(b: Builder, node: Node, x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
+    activation, gating, group = (node.attributes[key] for key in ("activation", "gating", "group"))
+    factor = b.map((Op.SILU, Op.SIGMOID)[activation - 1], factor) if activation else factor
+    x = b.map(Op.MUL, x, factor) if gating == 1 else x
+    if group:
+        groups = t.windows(x, -1, group, group)
+        x = b.map(Op.MUL, b.reshape(_normalized(b, groups, [-1], node.attributes["epsilon"]), x.shape), weight)
+    return b.map(Op.MUL, x, factor) if gating == 2 else x

@@ -15,6 +15,9 @@ from seqx.runtime.programs.tensors import BOOL, COUNT, FLOAT, Tensor, Unsupporte
 
 # Float32 values that a file has widened, for a tanh whose last digit matters. The kernel's own tanh keeps that digit.
 _WIDENED, _WIDE_TANH = np.dtype([("widened", FLOAT)]), np.dtype([("tanh", FLOAT)])
+# To sort, a file widens x and takes Where(IsNaN(x), inf, Min(x, 1e300)). A program just holds x.
+_CAPPED, SORT_KEY = np.dtype([("capped", FLOAT)]), np.dtype([("key", FLOAT)])
+_LARGEST = float(np.finfo(FLOAT).max)
 _MOST_FACTORS = 8  # of a power that is written as products
 
 
@@ -30,7 +33,7 @@ for _name in "Add Sub Mul Div Abs Sqrt Exp Log Sigmoid Softplus Erf Floor Round 
     lowers(_name)(_direct(Op[_name.upper()]))
 lowers("And")(_direct(Op.MUL, BOOL))
 lowers("Or")(_direct(Op.MAX, BOOL))
-for _name, _op in {"Max": Op.MAX, "Min": Op.MIN, "Sum": Op.ADD}.items():
+for _name, _op in {"Max": Op.MAX, "Sum": Op.ADD}.items():
     lowers(_name)(_chained(_op))
 
 
@@ -90,11 +93,27 @@ def compare(b: Builder, node: Node, x: Tensor, y: Tensor) -> Tensor:
     return b.map(op, *((y, x) if node.op_type.startswith("Greater") else (x, y)), dtype=BOOL)
 
 
+@lowers("Min")
+def minimum(b: Builder, node: Node, x: Tensor, *others: Tensor) -> Tensor:
+    if x.dtype == _WIDENED and [y.size for y in others] == [1] and _LARGEST < t.known(others[0]).item() < math.inf:
+        return t.retyped(x, _CAPPED)
+    return _chained(Op.MIN)(b, node, x, *others)
+
+
+def _replaces_nans(where: Node) -> bool:
+    """Whether its condition tests the very value that has been widened and capped."""
+    makers = {name: node for node in where.graph.nodes for name in node.outputs}
+    test, cast = makers[where.inputs[0]], makers[makers[where.inputs[2]].inputs[0]]
+    return (test.op_type, cast.op_type, test.inputs) == ("IsNaN", "Cast", cast.inputs)
+
+
 @lowers("Where")
 def where(b: Builder, node: Node, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     choices = () if condition.array is None else np.unique(condition.array)
     if len(choices) == 1 and x.dtype == y.dtype == FLOAT:
         return t.broadcast(x if choices[0] else y, t.common_shape(condition.shape, x.shape, y.shape))
+    if y.dtype == _CAPPED and x.size == 1 and t.known(x).item() == math.inf and _replaces_nans(node):
+        return t.retyped(y, SORT_KEY)
     return b.map(Op.WHERE, condition, as_floats(t.counted(x)), as_floats(t.counted(y)), dtype=t.shared_type([x, y]))
 
 
@@ -103,6 +122,12 @@ def elu(b: Builder, node: Node, x: Tensor) -> Tensor:
     half = b.map(Op.TANH, b.map(Op.MUL, x, 0.5))
     below = b.map(Op.DIV, b.map(Op.MUL, half, 2 * node.attributes["alpha"]), b.map(Op.SUB, 1.0, half))
     return b.map(Op.WHERE, b.map(Op.LESS, 0.0, x), x, below)
+
+
+@lowers("Mod")
+def fmod(b: Builder, node: Node, x: Tensor, y: Tensor) -> Tensor:
+    """On floats, ONNX has no other kind."""
+    return b.map(Op.FMOD, x, y)
 
 
 @lowers("IsInf")
@@ -127,7 +152,7 @@ def tanh(b: Builder, node: Node, x: Tensor) -> Tensor:
 def cast(b: Builder, node: Node, x: Tensor) -> Tensor:
     """An input of any other type has been cast to float on its way in."""
     dtype = DTYPES.get(node.attributes["to"], np.dtype(object))
-    if dtype == x.dtype or (dtype == FLOAT and not x.is_constant):
+    if dtype == x.dtype or (dtype == FLOAT and not x.is_constant and x.dtype not in (_CAPPED, SORT_KEY)):
         return t.retyped(x, dtype)
     if x.dtype in (BOOL, COUNT) and dtype in (np.int32, np.int64):
         return t.retyped(x, t.count_type(dtype, 1 if x.dtype == BOOL else t.largest_count(x)))

@@ -11,7 +11,7 @@ from seqx.runtime.programs import tensors as t
 from seqx.runtime.programs.builder import Builder
 from seqx.runtime.programs.graph import Node
 from seqx.runtime.programs.instructions import Op
-from seqx.runtime.programs.lowerings.elementwise import as_floats, negated
+from seqx.runtime.programs.lowerings.elementwise import SORT_KEY, as_floats, negated
 from seqx.runtime.programs.lowerings.registry import lowers
 from seqx.runtime.programs.tensors import FLOAT, Tensor, Unsupported
 
@@ -62,6 +62,31 @@ def gathered(b: Builder, table: Tensor, indices: Tensor, axis: int) -> Tensor:
     return _looked_up(
         b, table, indices.at((*indices.shape, *[1] * after), (*indices.strides, *[0] * after)), axis + added
     )
+
+
+@lowers("TopK")
+def top(b: Builder, node: Node, x: Tensor, count: Tensor) -> list[Tensor]:
+    """An element's rank counts those that come before it. NaN is the greatest, and equals keep their order."""
+    axis, wanted = node.attributes.get("axis", -1) % x.rank, t.integers(count)[0]
+    keys = t.retyped(x, FLOAT) if x.dtype == SORT_KEY else as_floats(x)
+    if keys.size * x.shape[axis] > _MOST_COMPARED or not 0 < wanted <= x.shape[axis]:
+        raise Unsupported("it sorts too many")
+    is_number = b.map(Op.EQUAL, keys, keys)
+
+    def is_less(place: int, other: int) -> Tensor:
+        by_value = b.map(Op.LESS, t.unsqueeze(keys, place), t.unsqueeze(keys, other))
+        return b.map(Op.MAX, by_value, b.map(Op.LESS, t.unsqueeze(is_number, other), t.unsqueeze(is_number, place)))
+
+    # Along `axis` runs the other element, and along the next one the element that is ranked.
+    own, other = (axis, axis + 1) if node.attributes.get("largest", 1) else (axis + 1, axis)
+    wins, loses = is_less(own, other), is_less(other, own)
+    is_earlier = t.constant(t.known(_places(wins, axis)) < t.known(_places(wins, axis + 1)))
+    ranks = b.sum(b.map(Op.WHERE, is_earlier, b.map(Op.SUB, 1.0, loses), wins), [axis])
+    has_rank = b.map(Op.EQUAL, ranks, t.narrow(_places(wins, axis), 0, 0, wanted))
+    places = t.select(b.sum(b.map(Op.MUL, has_rank, _places(wins, axis + 1)), [axis + 1]), axis + 1, 0)
+    places = t.retyped(places, t.count_type(np.dtype(np.int64), x.shape[axis] - 1))
+    values = _looked_up(b, t.unsqueeze(keys, axis), t.unsqueeze(places, axis + 1), axis + 1)
+    return [t.retyped(values, x.dtype), places]
 
 
 @lowers("GatherElements")

@@ -1,4 +1,4 @@
-"""One layer and one direction of an LSTM or a GRU, over a known number of steps."""
+"""One layer and one direction of an LSTM, a GRU or a plain RNN, over a known number of steps."""
 
 from collections.abc import Sequence
 
@@ -76,3 +76,20 @@ def standard(
     biases = t.known(bias).reshape(2, -1, hidden) if bias else np.zeros((2, 3 + is_lstm, hidden), t.FLOAT)
     y, *present = (_lstm if is_lstm else _gru)(b, x, weights[0], weights[1], biases, [t.select(s, 0, 0) for s in past])
     return [t.unsqueeze(y, 1), *(t.unsqueeze(state, 0) for state in present)]
+
+
+@lowers("RNN")
+def elman(
+    b: Builder, node: Node, x: Tensor, w: Tensor, r: Tensor, bias: Tensor, lengths: None, past: Tensor
+) -> list[Tensor]:
+    options = {key: value for key, value in node.attributes.items() if key != "hidden_size"}
+    if lengths or options not in ({"activations": ["Tanh"]}, {"activations": ["Elu"], "activation_alpha": [0.0]}):
+        raise Unsupported("it has options")
+
+    def step(states: list[Tensor], items: list[Tensor]) -> Turn:
+        total = b.matmul(states[0], t.swap_last(t.select(r, 0, 0)), items[0])
+        return [y := b.map(Op.MAX, total, 0.0) if "activation_alpha" in options else b.map(Op.TANH, total)], [y]
+
+    inputs = b.matmul(x, t.swap_last(t.select(w, 0, 0)), t.constant(t.known(bias).reshape(2, -1).sum(0)))
+    present, y = b.loop(x.shape[0], [t.select(past, 0, 0)], [inputs], step)
+    return [t.unsqueeze(y, 1), t.unsqueeze(present, 0)]
