@@ -108,10 +108,11 @@ def export(
     If the check fails, this raises `CheckError` and leaves `path` as it was. A `tolerance` for it is kept in the file.
     """
     if quantize is not None:
-        unquantized = dict(locals()) | dict.fromkeys(("quantize", "data", "budget", "tokenizer"))
+        unquantized: dict[str, Any] = dict(locals()) | dict.fromkeys(("quantize", "data", "budget", "tokenizer"))
+        del unquantized["path"]
         settings = {"data": data, "budget": budget, "inline": inline, "progress": progress}
         return export_quantized(
-            lambda draft: (export(**unquantized | {"path": draft}), tokenizer), path, quantize, format, **settings
+            lambda draft: (export(path=draft, **unquantized), tokenizer), path, quantize, format, **settings
         )
     _validate(model, step, stateless, format, opset, max_length, batch)
     if (data, budget, tokenizer) != (None, None, None):
