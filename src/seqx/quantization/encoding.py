@@ -99,7 +99,7 @@ def _scaled(columns: np.ndarray, gain: np.ndarray, block: int, bits: int) -> tup
 
 @functools.cache
 def _hadamard(block: int) -> np.ndarray:
-    return functools.reduce(np.kron, [np.float32([[1, 1], [1, -1]])] * (block.bit_length() - 1))
+    return functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * (block.bit_length() - 1))
 
 
 def _rotated(matrix: np.ndarray, block: int) -> np.ndarray:

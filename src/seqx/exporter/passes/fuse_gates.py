@@ -85,7 +85,7 @@ class _Matcher:
         if (op := whole.as_(ops.Fused)) and op.signature is RMS_NORM:
             given = op.named(whole.args)
             weight = self._for_all_channels(given["weight"], whole)
-            return weight and _Norm(given["x"], weight, int(whole.shape[-1]), given["epsilon"])
+            return _Norm(given["x"], weight, int(whole.shape[-1]), given["epsilon"]) if weight else None
         for x, factor in (whole.args, whole.args[::-1]) if whole.is_(ops.Mul) else ():
             if x.shape == whole.shape and (weight := self._for_all_channels(factor, whole)) and (norm := self._norm(x)):
                 return _Norm(norm.x, ops.Mul.of(norm.weight, weight), norm.group, norm.epsilon)
