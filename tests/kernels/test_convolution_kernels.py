@@ -98,3 +98,17 @@ def test_an_elu_keeps_the_digits_of_small_results(kernel):
     expected = torch.nn.functional.elu(torch.tensor(x).double(), 0.5).numpy()
     for session in (kernel("Elu", alpha=0.5), op_session("Elu", "function", alpha=0.5)):
         np.testing.assert_allclose(session.run(None, {"x": x})[0], expected, rtol=1e-6)
+
+
+@guard_pages
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@given(sizes=st.tuples(st.integers(0, 150), st.integers(1, 150), *[st.integers(1, 4)] * 3), at_end=st.booleans())
+def test_a_depthwise_convolution_and_its_definition(kernel, sizes, at_end):
+    (count, channels, taps, stride, dilation), rng = sizes, np.random.default_rng(0)
+    shapes = {"x": (2, dilation * (taps - 1) + count * stride, channels), "weight": (taps, channels), "bias": channels}
+    inputs = {key: rng.standard_normal(shape, np.float32) for key, shape in shapes.items()}
+    steps = np.arange(count)[:, None] * stride + np.arange(taps) * dilation
+    expected = [np.einsum("btkc,kc->btc", inputs["x"][:, steps].astype(float), inputs["weight"]) + inputs["bias"]]
+    attributes = {"taps": taps, "stride": stride, "dilation": dilation}
+    assert_matches(run_guarded(kernel("DepthwiseConv", **attributes), inputs, expected, at_end), expected)
+    assert_matches(op_session("DepthwiseConv", "function", **attributes).run(None, inputs), expected)

@@ -74,9 +74,16 @@ def test_only_factors_for_each_channel_are_folded(kind, case):
 def test_a_decoder_keeps_its_channels_last_throughout(tmp_path):
     torch.manual_seed(0)
     layers = nn.Conv1d(8, 40, 5, padding=2), nn.BatchNorm1d(40), nn.ELU(0.5), nn.ConvTranspose1d(40, 24, 8, 4, 2)
-    model, x = nn.Sequential(*layers, nn.LeakyReLU(), nn.Conv1d(24, 3, 3, stride=2)).eval(), torch.randn(2, 8, 30)
+    model, x = (
+        nn.Sequential(*layers, nn.Conv1d(24, 24, 3, dilation=2, groups=24), nn.Conv1d(24, 3, 3, stride=2)).eval(),
+        torch.randn(2, 8, 30),
+    )
     path = seqx.export(model, (x,), tmp_path / "m.onnx", time_axis=2, stateless=True, max_length=64).path
     kinds = [node.op_type for node in onnx.load(path).graph.node]
-    assert kinds.count("DenseConv") == 3 and kinds.count("Transpose") == 2 and kinds.count("Elu") == 1
+    assert (
+        kinds.count("DenseConv") == 3
+        and kinds.count("Transpose") == 2
+        and kinds.count("Elu") == kinds.count("DepthwiseConv") == 1
+    )
     for kernels in (True, False):
         np.testing.assert_allclose(seqx.Session(path, kernels=kernels).run(x.numpy()), model(x).detach(), atol=1e-5)

@@ -36,7 +36,9 @@ def test_a_mask_is_settled_only_if_the_bounds_decide_it(op, other, is_settled):
 def test_single_hops_are_right_from_the_first_to_the_flush(tmp_path):
     torch.manual_seed(0)
     first = nn.Conv1d(1, 8, 8, 4, padding=4, padding_mode="reflect")
-    model = nn.Sequential(first, nn.ELU(), nn.Conv1d(8, 8, 5, padding=2), nn.ConvTranspose1d(8, 1, 8, 4, 2))
+    model = nn.Sequential(
+        first, nn.ELU(), nn.Conv1d(8, 8, 3, padding=2, dilation=2, groups=8), nn.ConvTranspose1d(8, 1, 8, 4, 2)
+    )
     x = torch.randn(2, 1, 120)
     opened = seqx.Session(seqx.export(model, (x,), tmp_path / "m.onnx", time_axis=2).path, threads=1)
     stream = opened.stream(2)

@@ -39,6 +39,7 @@ KERNELS = (
     Kernel(signatures.QUANTIZED_LSTM, "quantized_lstm", 2, extensions=_PAIR_PRODUCTS),
     Kernel(signatures.QUANTIZED_GRU, "quantized_gru", 2, extensions=_PAIR_PRODUCTS),
     Kernel(signatures.DENSE_CONV, "dense_conv"),
+    Kernel(signatures.DEPTHWISE_CONV, "depthwise_conv"),
     Kernel(signatures.QUANTIZED_CONV, "quantized_conv", 2, extensions=_PAIR_PRODUCTS),
     Kernel(PROGRAM, "program"),
     Kernel(signatures.CAUSAL_CONV, "causal_conv"),

@@ -1,4 +1,4 @@
-"""DenseConv and QuantizedConv in standard ops: a product of each window's steps, laid side by side.
+"""The convolutions with their channels last, in standard ops, which lay each window's steps side by side.
 
 A function cannot give `Conv` a list that it builds from its attributes. The weights unpack in nodes of constants.
 """
@@ -19,12 +19,24 @@ def _by_tap(panels, columns: int):
 
 
 @script()
+def _windows(x, taps: int, stride: int, dilation: int):
+    offsets = op.Range(0, op.Constant(value_int=taps), 1) * dilation
+    ends = op.Gather(op.Shape(x), -2) - op.Gather(offsets, -1)
+    return op.Gather(x, op.Unsqueeze(op.Range(0, ends, op.Constant(value_int=stride)), [1]) + offsets, axis=-2)
+
+
+@script()
+def depthwise_conv(x, weight, bias, taps: int, stride: int, dilation: int):
+    taps_axis = op.Size(op.Shape(x)) - op.Constant(value_ints=[1])
+    y = op.ReduceSum(_windows(x, taps, stride, dilation) * weight, taps_axis, keepdims=0) + bias
+    return y
+
+
+@script()
 def _convolve(x, weights, bias, columns: int, taps: int, stride: int, dilation: int):
     matrix = op.Flatten(weights, axis=2)
     if (taps > 1) | (stride > 1):
-        offsets = op.Range(0, op.Constant(value_int=taps), 1) * dilation
-        ends = op.Gather(op.Shape(x), -2) - op.Gather(offsets, -1)
-        windows = op.Gather(x, op.Unsqueeze(op.Range(0, ends, op.Constant(value_int=stride)), [1]) + offsets, axis=-2)
+        windows = _windows(x, taps, stride, dilation)
         shape = op.Concat(op.Shape(windows, end=-2), op.Shape(matrix, end=1), axis=0)
         product = op.MatMul(op.Reshape(windows, shape, allowzero=1), matrix)
     else:

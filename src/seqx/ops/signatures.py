@@ -220,22 +220,32 @@ FUSED_LSTM, QUANTIZED_LSTM = (_gated(name, "lstm", ("", "_cell")) for name in ("
 FUSED_GRU, QUANTIZED_GRU = (_gated(name, "gru", ("",)) for name in ("Fused", "Quantized"))
 
 
+_WINDOWS = "(steps - dilation * (taps - 1) - 1 + stride) / stride"
+_WINDOWS_FIT = (
+    "taps > 0 && stride > 0 && dilation > 0 && (taps | stride | dilation) < 2147483647",
+    "steps + stride > dilation * (taps - 1)",
+)
+
+
 def _convolution(name: str, *weights: Tensor) -> Signature:
-    count = "(steps - dilation * (taps - 1) - 1 + stride) / stride"
     return Signature(
         f"{name}Conv",
         f"convolutions:{name.lower()}_conv",
         inputs=(Tensor("x", "*rows, steps, depth"), *weights, Tensor("bias", f"{_panels('columns')} * {PANEL}")),
-        outputs=(Tensor("y", f"*rows, {count}, columns"),),
+        outputs=(Tensor("y", f"*rows, {_WINDOWS}, columns"),),
         integers=("columns", "taps", "stride", "dilation"),
-        requires=(
-            "columns > 0 && taps > 0 && stride > 0 && dilation > 0",
-            "(columns | taps | stride | dilation) < 2147483647",
-            "steps + stride > dilation * (taps - 1)",
-        ),
+        requires=("columns > 0 && columns < 2147483647", *_WINDOWS_FIT),
     )
 
 
+DEPTHWISE_CONV = Signature(
+    "DepthwiseConv",
+    "convolutions:depthwise_conv",
+    inputs=(Tensor("x", "*rows, steps, channels"), Tensor("weight", "taps, channels"), Tensor("bias", "channels")),
+    outputs=(Tensor("y", f"*rows, {_WINDOWS}, channels"),),
+    integers=("taps", "stride", "dilation"),
+    requires=_WINDOWS_FIT,
+)
 DENSE_CONV = _convolution("Dense", Tensor("weight", f"{_panels('columns')}, taps, depth, {PANEL}"))
 QUANTIZED_CONV = _convolution(
     "Quantized",
@@ -517,6 +527,7 @@ SIGNATURES = {
         QUANTIZED_LSTM,
         QUANTIZED_GRU,
         DENSE_CONV,
+        DEPTHWISE_CONV,
         QUANTIZED_CONV,
         CAUSAL_CONV,
         SPLIT_CONV,

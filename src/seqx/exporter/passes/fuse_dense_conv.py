@@ -1,4 +1,4 @@
-"""Convolutions along one axis become `DenseConv`, which takes channels last. It runs once the state is in place."""
+"""Convolutions along one axis become `DenseConv` or `DepthwiseConv`, once the state is in place."""
 
 import torch
 
@@ -8,7 +8,7 @@ from seqx.exporter.ir.node import Node
 from seqx.exporter.ir.rewrite import Graph
 from seqx.exporter.ir.windows import Window
 from seqx.exporter.passes.settle_layout import settle_layout
-from seqx.ops.signatures import DENSE_CONV, PANEL
+from seqx.ops.signatures import DENSE_CONV, DEPTHWISE_CONV, PANEL
 
 _TRANSPOSE_COST = 50  # multiply-adds that pay for moving one value
 _TYPICAL_SIZE = 64
@@ -36,10 +36,11 @@ def _transposed(graph: Graph) -> float:
 
 def _fits(node: Node) -> bool:
     op = node.as_(ops.Conv) or node.as_(ops.ConvTranspose)
-    if op is None or op.groups != 1 or node.rank != 3 or node.dtype is not torch.float32 or node.is_constant:
+    if op is None or node.rank != 3 or node.dtype is not torch.float32 or node.is_constant:
         return False
     (window,), (_, weight, bias) = op.windows(node.args), node.args
-    is_plain = node.is_(ops.Conv) or window.dilation == 1
+    is_depthwise = node.is_(ops.Conv) and weight.shape[:2] == (op.groups, 1)
+    is_plain = is_depthwise or (op.groups == 1 and (node.is_(ops.Conv) or window.dilation == 1))
     return is_plain and is_static(*window) and weight.is_constant and bias.is_constant and 0 not in weight.shape
 
 
@@ -48,9 +49,18 @@ def _fuse(node: Node) -> Node | None:
         return None
     assert isinstance(node.op, ops.Conv | ops.ConvTranspose)
     (window,), (x, weight, bias) = node.op.windows(node.args), node.args
+    if node.op.groups > 1:
+        given = {"x": _padded(build.transpose(x), window), "weight": build.view(weight, [2, 0]), "bias": bias}
+        steps = {"taps": window.width, "stride": window.stride, "dilation": window.dilation}
+        return build.transpose(ops.Fused.of(DEPTHWISE_CONV, **given, **steps))
     if node.is_(ops.Conv):
         return build.transpose(_dense(build.transpose(x), build.view(weight, [2, 1, 0]), bias, window))
     return build.transpose(_upsampled(build.transpose(x), weight, bias, window, node.shape[2]))
+
+
+def _padded(x: Node, window: Window) -> Node:
+    x = build.narrow(x, 1, max(-window.before, 0), x.shape[1] + min(window.after, 0))
+    return build.pad(x, 1, max(window.before, 0), max(window.after, 0))
 
 
 def _dense(x: Node, weight: Node, bias: Node, window: Window) -> Node:
@@ -58,10 +68,9 @@ def _dense(x: Node, weight: Node, bias: Node, window: Window) -> Node:
     taps, depth, columns = weight.shape
     spare = -columns % PANEL
     panels = build.reshape(build.pad(weight, 2, 0, spare), (taps, depth, (columns + spare) // PANEL, PANEL))
-    x = build.narrow(x, 1, max(-window.before, 0), x.shape[1] + min(window.after, 0))
     return ops.Fused.of(
         DENSE_CONV,
-        x=build.pad(x, 1, max(window.before, 0), max(window.after, 0)),
+        x=_padded(x, window),
         weight=build.view(panels, [2, 0, 1, 3]),
         bias=build.pad(bias, 0, 0, spare),
         columns=columns,

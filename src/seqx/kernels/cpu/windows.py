@@ -15,7 +15,7 @@ LEAST_ROWS, LEAST_WORK = 96, 1 << 21  # of a tile; the work is in multiply-adds
 
 
 @inline
-def _count(op):
+def count_windows(op):
     return (op.steps - op.dilation * (op.taps - 1) - 1 + op.stride) // op.stride
 
 
@@ -33,7 +33,7 @@ def _rows_per_tile(op):
 @inline
 def plan_products(op, per_nanosecond):
     """A weight that has to be fetched counts for two further rows."""
-    rows = op.rows * _count(op)
+    rows = op.rows * count_windows(op)
     nanoseconds = (rows + 2) * op.taps * op.depth * op.columns // per_nanosecond
     return Plan(pieces(rows, _rows_per_tile(op)) * _strips(op), nanoseconds, 0, 0)
 
@@ -56,7 +56,7 @@ def runner_of(multiply):
 
     @inline
     def strip(op, row, end, column, vectors):
-        count, steps = _count(op), local(ROWS, row)
+        count, steps = count_windows(op), local(ROWS, row)
         sequence, place = split(row, count)
         while row < end:
             given = min(end - row, ROWS) if end - row > FEW_ROWS else 1
@@ -75,7 +75,7 @@ def runner_of(multiply):
     def run(op, tile):
         number, place = split(tile, _strips(op))
         row, column = number * _rows_per_tile(op), place * VECTORS * LANES
-        end, vectors = min(row + _rows_per_tile(op), op.rows * _count(op)), pieces(op.columns - column, LANES)
+        end, vectors = min(row + _rows_per_tile(op), op.rows * count_windows(op)), pieces(op.columns - column, LANES)
         if VECTORS > 2 and vectors >= VECTORS:
             strip(op, row, end, column, VECTORS)
             return

@@ -154,6 +154,15 @@ def dense_conv(b: Builder, node: Node, x: Tensor, weight: Tensor, bias: Tensor) 
     return convolve_steps(b, node, x, t.known(weight), bias)
 
 
+@lowers("DepthwiseConv", fused=True)
+def depthwise_conv(b: Builder, node: Node, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    taps, stride, dilation = (node.attributes[key] for key in ("taps", "stride", "dilation"))
+    if x.rank != 3 or min(stride, dilation) < 1:
+        raise Unsupported("it has other axes than rows, steps and channels")
+    windows, grouped = _sliding(x.shape[1:2], [(taps, stride, dilation, 0, 0)]), t.known(weight).T[:, None, None]
+    return t.swap_last(_correlate(b, t.swap_last(x), grouped, t.known(bias), windows))
+
+
 @lowers("ConvTranspose")
 def conv_transpose(b: Builder, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Every stride-th place of the result is a plain convolution, by some of the taps."""
