@@ -32,7 +32,7 @@ _WORKING = 3, 4  # the copies that a run alternates between. They share the owne
 
 def owned_states(path: Path, manifest: Manifest) -> set[str]:
     """The states that go straight into one such kernel and out of it, and that no other node reads."""
-    pairs, uses = set(), Counter[bytes]()
+    pairs, uses = set[tuple[bytes, bytes]](), Counter[bytes]()
     with mapped(path) as data:
         for node in nodes(data, mentioning=b"past."):
             count = OVERWRITERS.get(node.op_type.decode(errors="replace"), 0) if node.domain == FUSED_DOMAIN else 0

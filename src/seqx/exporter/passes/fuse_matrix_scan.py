@@ -100,7 +100,7 @@ def _op(step: MatrixStep, operands: dict[str, Node], initial: Node) -> tuple[Nod
     def gathered(name: str, heads: list[int], last: list[int]) -> Node:
         return layout.gather(operands[name], rows, [0], heads, last)
 
-    shared = [name for name in ("q", "k", "a", "b") if name in operands]
+    shared: list[str] = [name for name in ("q", "k", "a", "b") if name in operands]
     groups = next(heads[:n] for n in range(len(heads) + 1) if not any(varies(name, heads[n:]) for name in shared))
     sizes = product(layout.shape[axis] for axis in rows), layout.shape[0], frame.shape[frame.keys]
     given = dict(zip(shared, in_groups([gathered(name, groups, keys) for name in shared], sizes), strict=True))

@@ -133,7 +133,7 @@ class _Hoister:
             return f"it carries {len(group)} states together"
         if isinstance(found := linear_step(self.nexts[group[0]], group[0]), Obstacle):
             return str(found)
-        return "its state is linear, but no fused op fits; ONNX files have one for h = exp(dt A) h + dt x B, y = h . C"
+        return "its state is linear, but no fused op fits; ONNX files have ops for Mamba and for linear attention"
 
     def _linear(self, group: list[Node]) -> LinearStep | None:
         carry = group[0]

@@ -94,7 +94,7 @@ def _update(frame: Frame, terms: Sequence[Term]) -> tuple[dict[str, Node], int]:
 
 def _readouts(frame: Frame, states: dict[Node, Form], roots: Sequence[Node]) -> dict[Node, Form]:
     """The sums over the state's keys, which must be all that the roots see of it."""
-    known, found = dict(states), {}
+    known, found = dict(states), dict[Node, Form]()
     for node in walk(roots, stop=states.__contains__):
         if node in states or not any(arg in known for arg in node.args):
             continue

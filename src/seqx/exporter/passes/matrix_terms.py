@@ -159,7 +159,8 @@ class Frame:
         form = left or right
         if form is None or (left and right):
             raise NoFit
-        *batch, rows, columns = *[()] * (node.rank - len(form.labels)), *form.labels
+        padded: Labels = ((),) * (node.rank - len(form.labels)) + form.labels
+        *batch, rows, columns = padded
         require((columns if left else rows) == (self.keys,))
         labels = self._broadcast([(*batch, rows, ()) if left else (*batch, (), columns)], node.shape)
         others = (*labels[:-2], (self.summed,), labels[-1]) if left else (*labels[:-1], (self.summed,))

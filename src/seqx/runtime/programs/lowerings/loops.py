@@ -82,12 +82,14 @@ def complex_recurrence(b: Builder, node: Node, *inputs: Tensor) -> list[Tensor]:
     return [*(t.transpose(x, (1, 0, 2)) for x in results[2:]), *results[:2]]
 
 
-@lowers("CausalConv", fused=True)
 def causal_conv(b: Builder, node: Node, x: Tensor, weight: Tensor, bias: Tensor, past: Tensor) -> list[Tensor]:
     steps, padded, y = x.shape[1], b.concat([past, x], 1), bias
     for tap in range(weight.shape[0]):
         y = b.map(Op.FMA, t.narrow(padded, 1, tap, tap + steps), t.select(weight, 0, tap), y)
     return [b.map(Op.SILU, y) if node.attributes["silu"] else y, t.narrow(padded, 1, steps, None)]
+
+
+lowers("CausalConv", fused=True)(causal_conv)
 
 
 @lowers("SplitConv", fused=True)
