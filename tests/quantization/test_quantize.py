@@ -53,15 +53,19 @@ def test_small_close_and_checked_on_kernels_and_without(mode, quantized, full, m
     for kernels in (True, False):
         session = seqx.Session(report.path, kernels=kernels)
         assert session.kernels == kernels and 0 < error(session.run(ids), eager(mamba, ids)) < MOST[mode][1]
-    assert seqx.check(report.path, mamba, quick=True).passed
+    checked = seqx.check(report.path, mamba, quick=True)
+    assert checked.passed
+    assert {row.runner for row in checked.rows} == {"kernels", "portable"} | ({"stock"} if mode != "fp16" else set())
     assert not seqx.check(report.path, tolerance=1e-5).passed
     assert report.accuracy.drift_steps == 4096 and len(report.accuracy.drift) == 4
     assert report.path.with_suffix(".tokenizer.json").read_bytes() == full.with_suffix(".tokenizer.json").read_bytes()
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])
-def test_chunks_and_batch_mates_change_no_bit(mode, quantized, ids):
-    session = seqx.Session(quantized(mode).path)
+@pytest.mark.parametrize("kernels", [True, False])
+def test_chunks_and_batch_mates_change_no_bit(mode, kernels, quantized, ids):
+    session = seqx.Session(quantized(mode).path, kernels=kernels)
+    assert session.engine.stock != kernels
     stream = session.stream()
     pieces = [stream.feed(part) for part in np.split(ids[:1], [1, 3, 20], axis=1)]
     np.testing.assert_array_equal(np.concatenate(pieces, 1), session.run(ids)[:1])

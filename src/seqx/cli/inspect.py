@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 
 def inspect(model: ModelPath, as_json: AsJson = False) -> None:
     """Show a file's inputs, states, limits and fused ops."""
+    from seqx.runtime.device import CPU
     from seqx.runtime.engine import kernel_library
     from seqx.runtime.model_file import read_model_file
+    from seqx.runtime.stock.rewriting import has_stock_form
 
     file = read_model_file(model)
     manifest = file.manifest
@@ -40,6 +42,8 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
         say("\nThe file holds standard ops only.")
     elif library := kernel_library():
         say(f"\nFused ops run on the kernels in {library}")
+    elif has_stock_form(file, CPU):
+        say("\nThis installation has no kernel library, so quantised products run on ONNX Runtime's integer ops.")
     else:
         say("\nThis installation has no kernel library, so fused ops run on their portable definitions.")
 

@@ -25,7 +25,7 @@ OptionalSource = Annotated[str | None, Argument(metavar="SOURCE", help=SOURCE_HE
 Device = Annotated[str, Option(metavar="cpu|cuda", help="Where to run. cuda:N picks a GPU.")]
 Tf32 = Annotated[bool, Option("--tf32", help="Let a GPU round the inputs of matrix products to 11 bits.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. By default, one for each core.")]
-Kernels = Annotated[bool, Option(help="Run fused ops on the kernels, or on their portable definitions.")]
+Kernels = Annotated[bool, Option(help="Run fused ops on the kernels, or in ONNX Runtime alone.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

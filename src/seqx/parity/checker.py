@@ -16,7 +16,7 @@ from seqx.parity.cases import Case, recorded
 from seqx.parity.comparison import Difference, compare
 from seqx.parity.criteria import Tolerance, criterion_for
 from seqx.parity.judge import Judge
-from seqx.parity.lean_session import LeanSession
+from seqx.parity.lean_session import LeanSession, PortableSession
 from seqx.parity.report import ONE_PASS, Curve, GpuRun, Layer, Report, Row, cause_of
 from seqx.parity.runs import modes, run_in, run_simply
 from seqx.parity.schedule import CHECK_SEED, FULL, QUICK, Probe, Schedule
@@ -31,6 +31,7 @@ from seqx.runtime.model_file import read_model_file
 from seqx.runtime.placement import Placement, read_placement
 from seqx.runtime.session import Session
 from seqx.runtime.state import initial_values
+from seqx.runtime.stock.rewriting import has_stock_form
 from seqx.runtime.stream import RejectedValues
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ def check(
 
 
 def replay(path: PathLike, portable: bool, threads: int | None, progress: Callable[[str], None]) -> Report:
-    """`check` on the recorded cases. With `portable`, a file that runs on the kernels is also run without them."""
+    """`check` on the recorded cases. With `portable`, the fused ops' definitions are always run too."""
     return _Check(path, None, "cpu", False, None, threads, progress).run(False, None, portable)
 
 
@@ -125,10 +126,12 @@ class _Check:
         session = self._open(self.device)
         probes = self._probes(quick, example)
         results = self._compare_all(session, probes)
-        kernels = session.kernels
+        first = self._runner(session)
         del session  # one copy of the weights at a time
-        if kernels and portable:
+        if first == "kernels" and has_stock_form(self.file, self.device):
             results += self._compare_all(self._open(self.device, kernels=False), probes)
+        if first in ("kernels", "stock") and portable:
+            results += self._compare_all(self._open(self.device, kernels=False, stock=False), probes)
         self.report.rows = self._rows(results)
         self.report.curves = [
             _curve(result, named=len(self.manifest.outputs) > 1)
@@ -168,9 +171,14 @@ class _Check:
                 "as deep untrained models do. If that is expected, set --tolerance to several times that figure."
             )
 
-    def _open(self, device: Device, kernels: bool = True) -> Session:
-        opener = ScriptSession if self.file.torchscript else LeanSession
+    def _open(self, device: Device, kernels: bool = True, stock: bool = True) -> Session:
+        opener = ScriptSession if self.file.torchscript else LeanSession if stock else PortableSession
         return opener(self.file.path, str(device), self.threads, kernels, device.tf32)
+
+    def _runner(self, session: Session) -> str:
+        if isinstance(session.engine, OnnxEngine) and session.engine.stock:
+            return "stock"
+        return "torchscript" if self.file.torchscript else "kernels" if session.kernels else "portable"
 
     def _place(self, run: GpuRun, probe: Probe | Case) -> Placement | None:
         """From a session of its own, since profiling slows every run and cannot see into a CUDA graph."""
@@ -230,7 +238,7 @@ class _Check:
         return schedule.probes
 
     def _compare_all(self, session: Session, probes: Sequence[Probe | Case]) -> list[_Result]:
-        runner = "torchscript" if self.file.torchscript else "kernels" if session.kernels else "portable"
+        runner = self._runner(session)
         if session.device.is_gpu:
             self.report.gpu_runs.append(GpuRun(runner, None, session.no_replay_reason))
         results = []
@@ -312,7 +320,9 @@ class _Check:
             outputs = {spec.name for spec in self.manifest.outputs} | {spec.present for spec in self.manifest.states}
             try:
                 graph = with_outputs(self.file.path, sorted({tap.value for tap in taps} - outputs))
-                engine = OnnxEngine(self.file, self.device, self.threads, runner == "kernels", graph)
+                engine = OnnxEngine(
+                    self.file, self.device, self.threads, runner == "kernels", graph, stock=runner == "stock"
+                )
                 values = layers.tapped_values(engine, taps, probe)
             except Exception as error:  # if the graph itself does not run, the rows say so
                 self.report.notes.append(f"No module was compared ({runner}). {cause_of(error)}")

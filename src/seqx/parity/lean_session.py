@@ -11,9 +11,17 @@ from seqx.runtime.session import Session
 class LeanSession(Session):
     """Maps the weights from the file instead of copying them."""
 
+    _stock = True
+
     def _load(self, file: ModelFile, threads: int | None, kernels: bool) -> Engine:
         graph = with_outputs(file.path, ()) if CAN_REFER_TO_FILES else None
-        return OnnxEngine(file, self.device, threads, kernels, graph)
+        return OnnxEngine(file, self.device, threads, kernels, graph, stock=self._stock)
+
+
+class PortableSession(LeanSession):
+    """Without kernels it runs the file as it stands, as a program that knows nothing of seqx does."""
+
+    _stock = False
 
 
 class EditedSession(Session):

@@ -16,7 +16,7 @@ class Row:
 
     batch: int
     length: int
-    runner: str  # "kernels", "portable" or "torchscript"
+    runner: str  # "kernels", "stock", "portable" or "torchscript"
     mode: str  # ONE_PASS or CHUNKS
     output: str
     error: float  # the largest absolute error

@@ -22,6 +22,7 @@ from seqx.runtime.in_place import LEAST_BYTES, InPlaceSlots, owned_states
 from seqx.runtime.model_file import ModelFile
 from seqx.runtime.replay import GpuRunner
 from seqx.runtime.slots import Arrays, BoundSlots, Slots
+from seqx.runtime.stock.rewriting import has_stock_form, stock_graph
 
 LIBRARIES = Path(__file__).with_name("lib")  # this machine's, and those for other devices in folders
 _LIBRARY = {"win32": "seqx_kernels.dll", "darwin": "libseqx_kernels.dylib"}.get(sys.platform, "libseqx_kernels.so")
@@ -72,8 +73,12 @@ class OnnxEngine:
         kernels: bool,
         edited: bytes | None = None,
         profile: Path | None = None,
+        stock: bool = True,
     ) -> None:
-        """`edited` is a changed graph to load in place of the file's own. `profile` is a folder to write one to."""
+        """`edited` is a changed graph to load in place of the file's own. `profile` is a folder to write one to.
+
+        With `stock`, a quantised file that gets no kernels on the CPU runs on ONNX Runtime's own ops.
+        """
         self.manifest, self.device = file.manifest, device
         device.require()
         library = kernel_library(device) if kernels and (file.fused or not device.is_gpu) else None
@@ -83,7 +88,9 @@ class OnnxEngine:
             compiled = self._compiler.general()
         self.kernels = library is not None and (file.fused or compiled is not None)
         graph = compiled.model if compiled else edited
-        options = _options(threads, file.path.resolve().parent if graph else None)
+        rewritten = stock_graph(file, edited) if stock and not self.kernels and has_stock_form(file, device) else None
+        self.stock = rewritten is not None
+        options = _options(threads, file.path.resolve().parent if graph or rewritten else None)
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile / "profile")
         self.no_replay_reason = "it is being profiled" if profile else _no_replay_reason(file, device)
@@ -91,9 +98,10 @@ class OnnxEngine:
         try:
             if self.kernels:
                 options.register_custom_ops_library(str(library))
-            self.inference = self._open(graph or str(file.path), options)
+            self.inference = rewritten.load(options) if rewritten else self._open(graph or str(file.path), options)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise _load_error(file.path, error) from error
+        del rewritten  # whose weights ONNX Runtime has copied
         watch_forks(self)
         self.inference.disable_fallback()
         device.confirm(self.inference)

@@ -166,9 +166,9 @@ def _attribute(part: Message) -> Any:
     return readers[kind]() if kind in readers else None
 
 
-def read_tensor(tensor: Message) -> np.ndarray:
+def read_tensor(tensor: Message, most: int = _MOST_VALUES) -> np.ndarray:
     shape, dtype = tensor.integers(proto.TENSOR_DIMS), DTYPES.get(sum(tensor.integers(proto.TENSOR_TYPE)))
-    if dtype is None or not 0 <= math.prod(shape) <= _MOST_VALUES:
+    if dtype is None or not 0 <= math.prod(shape) <= most:
         raise Unsupported("a constant is too large, or of a rare type")
     place = {
         entry.text(proto.ENTRY_KEY): entry.text(proto.ENTRY_VALUE) for entry in tensor.messages(proto.TENSOR_EXTERNAL)

@@ -12,7 +12,7 @@ from seqx.runtime.programs.graph import DTYPES, Graph, Message, Node
 from seqx.runtime.wire import Data, delimited, integer
 
 TYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
-_OPSET_VERSION = 2
+OPSET_VERSION = 2
 _FLOAT_KEY, _STRING, _INTS = b"\x15", 4, 8  # an attribute's fields
 
 Attribute = int | float | str | list[int]
@@ -73,9 +73,12 @@ def model_with(graph: Graph, entries: Sequence[Entry], domain: bytes) -> bytes:
     parts = [*(copied(data, other) for other in others), *(entry.encoded for entry in entries)]
     around = [other for other in wire.fields(data) if other != field]
     opsets = (wire.values(data, other, proto.ENTRY_KEY) for other in around if other.number == proto.MODEL_OPSET)
-    opset = delimited(proto.MODEL_OPSET, delimited(proto.ENTRY_KEY, domain) + integer(_OPSET_VERSION, 1))
-    head = [*(copied(data, other) for other in around), b"" if [domain] in opsets else opset]
+    head = [*(copied(data, other) for other in around), b"" if [domain] in opsets else opset(domain, 1)]
     return b"".join([*head, wire.header(proto.MODEL_GRAPH, sum(map(len, parts))), *parts])
+
+
+def opset(domain: bytes, version: int) -> bytes:
+    return delimited(proto.MODEL_OPSET, delimited(proto.ENTRY_KEY, domain) + integer(OPSET_VERSION, version))
 
 
 def copied(data: Data, field: wire.Field) -> bytes:

@@ -1,0 +1,1 @@
+"""Runs a quantised file on ONNX Runtime's own ops, where seqx has no kernels."""
