@@ -81,7 +81,7 @@ class Draft:
         for _ in range(count):
             x = self.pick(self.values[-3:] if self.rng.random() < 0.6 else self.values)
             fixed = [axis for axis, size in enumerate(self.shapes[x]) if size not in FREE]
-            y = self.pick(moves)(x, list(self.shapes[x]), self.pick(fixed))
+            y = self.pick(moves)(x, list(self.shapes[x]), self.pick(fixed)) if fixed else None
             if y and math.prod(size for size in self.shapes[y] if size not in FREE) < 6000:
                 self.values.append(y)
 

@@ -6,6 +6,7 @@ import pytest
 from guard_pages import guard_pages, run_guarded
 from program_graphs import compiled, random_inputs, random_loop, random_rows, random_stretch, session
 
+from seqx.runtime.programs import tiling
 from seqx.runtime.programs.planning import Planner
 
 SEEDS = 20
@@ -17,9 +18,10 @@ def op_types(model):
 
 @guard_pages
 @pytest.mark.parametrize("generate", [random_loop, random_stretch])
-def test_a_program_equals_its_nodes(generate, level):
+def test_a_program_equals_its_nodes(generate, level, monkeypatch):
     whole = 0
     for seed in range(level * SEEDS, (level + 1) * SEEDS):
+        monkeypatch.setattr(tiling, "_SLICE_FLOATS", (4, 32, 2048)[seed % 3])  # so that small tensors are sliced too
         model = generate(seed)
         inputs = random_inputs(model, np.random.default_rng(seed), batch=(1, 2, 5, 19)[seed % 4], time=3)
         expected, program = session(model).run(None, inputs), compiled(model).model

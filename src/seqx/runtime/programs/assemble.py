@@ -14,6 +14,7 @@ from seqx.runtime.programs.memory import Pool, allocate, padded
 from seqx.runtime.programs.simplify import simplify
 from seqx.runtime.programs.steps import Step, walk
 from seqx.runtime.programs.tensors import Free, Shape, Tensor, Unsupported
+from seqx.runtime.programs.tiling import tile
 
 STEPS = Free("the steps of the loop")
 
@@ -54,6 +55,7 @@ def nanoseconds(steps: Sequence[Step]) -> float:
 def assemble(steps: list[Step], sized_by: Sequence[Port] = (), piece: int = 0) -> Program:
     """`sized_by` are inputs that may be unused, for any size that the others do not give."""
     simplify(steps)
+    tile(steps)
     inputs, outputs = _ports(steps, Op.LOAD), _ports(steps, Op.STORE)
     needed = dict.fromkeys(symbol for port in inputs + outputs for symbol in t.symbols(port.shape))
     needed |= dict.fromkeys([STEPS.symbol] * any(step.op is Op.EACH_STEP for step in steps))
@@ -109,11 +111,11 @@ class _Assembler:
         self.pool, self._ports, self._inputs = Pool(), ports, inputs
         self._offsets, self.floats = allocate(steps)
 
-    def encode(self, steps: list[Step], by_step: bool = False) -> list[list[int]]:
+    def encode(self, steps: list[Step], by_step: bool = False, turns: int = 1) -> list[list[int]]:
         words = []
         for step in steps:
             if step.op >= Op.LOOP:
-                body = self.encode(step.body, step.op is Op.EACH_STEP)
+                body = self.encode(step.body, step.op is Op.EACH_STEP, step.count)
                 words += [self._words(step.op, [step.count, len(body), 0, 0], []), *body, self._words(Op.END, [], [])]
             elif step.op >= Op.LOAD:
                 (x,) = step.operands
@@ -121,13 +123,19 @@ class _Assembler:
                 tensor = self._ports.index(port, self._inputs * (step.op is Op.STORE))
                 words.append(self._words(step.op, [tensor, 0, 0, 0], [x.at((), ())]))
             elif self._fits_whole_runs(step):
-                words.append(self._whole_runs(step))
+                words.append(self._whole_runs(step, turns))
             elif step.op is Op.PRODUCT:
                 words += [row for panels in _in_panels(step.operands) for row in self._product(panels)]
             else:
-                placed = [self.pool.place(x) if x.is_constant else x for x in step.operands]
+                placed = [self._placed(x, turns) for x in step.operands]
                 words += self._unrolled(step.op, _merged(placed, step.kept))
         return words
+
+    def _placed(self, x: Tensor, turns: int, repeats: bool = False) -> Tensor:
+        if not x.is_constant or not x.advance:
+            return self.pool.place(x, repeats) if x.is_constant else x
+        whole = self.pool.place(x.at((turns, *x.shape), (x.advance, *x.strides)), repeats)
+        return replace(t.select(whole, 0, 0), advance=whole.strides[0])
 
     def _fits_whole_runs(self, step: Step) -> bool:
         result = step.operands[0]
@@ -137,13 +145,13 @@ class _Assembler:
         ends_buffer = result.offset + result.size == result.buffer.size and result.offset % RUN == 0
         return result.size % RUN == 0 or (ends_buffer and not result.advance)
 
-    def _whole_runs(self, step: Step) -> list[int]:
+    def _whole_runs(self, step: Step, turns: int) -> list[int]:
         shape = (padded(step.operands[0].size) // RUN, RUN)
 
         def in_runs(x: Tensor) -> Tensor:
             if x.is_constant and t.unbroadcast(x).size == 1:
-                return self.pool.place(x.at((RUN,), (0,)), repeats=True).at(shape, (0, 1))
-            return (self.pool.place(x, repeats=True) if x.is_constant else x).at(shape, (RUN, 1))
+                return self._placed(x.at((RUN,), (0,)), turns, repeats=True).at(shape, (0, 1))
+            return self._placed(x, turns, repeats=True).at(shape, (RUN, 1))
 
         operands = list(map(in_runs, step.operands))
         operands += [operands[1]] * (code.OPERANDS - len(operands))

@@ -46,7 +46,9 @@ class Builder:
         if x.dtype not in (FLOAT, BOOL, t.COUNT) or not x.size:
             raise Unsupported(f"it gives {x.size} of {x.dtype}")
         x = x if t.is_dense(x) and not x.is_constant and not x.advance else self.copy(x)
-        self.steps.append(Step(Op.STORE, [t.retyped(x, (x.dtype.metadata or {}).get("type", x.dtype))], name=name))
+        self.steps.append(
+            Step(Op.STORE, [t.retyped(x, x.dtype.metadata["type"]) if x.dtype.metadata else x], name=name)
+        )
 
     def assign(self, target: Tensor, x: Operand) -> None:
         x = t.broadcast(_tensor(x), target.shape)
@@ -57,8 +59,8 @@ class Builder:
             return
         # The source's own innermost axis goes next to the last, where the kernel can transpose by squares.
         sizes = per_row(x.shape)
-        order = sorted(range(x.rank - 1), key=lambda axis: x.strides[axis] == 1 and sizes[axis] > 1)
-        self.emit(Op.COPY, [t.transpose(part, [*order, -1]) for part in (target, x)])
+        outer = sorted(range(x.rank - 1), key=lambda axis: x.strides[axis] == 1 and sizes[axis] > 1)
+        self.emit(Op.COPY, [t.transpose(part, [*outer, -1]) for part in (target, x)])
 
     def copy(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """A dense copy, with its axes in this order in memory."""

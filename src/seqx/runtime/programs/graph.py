@@ -29,7 +29,8 @@ _VALUE_TYPE, _TYPE_TENSOR, _ELEMENT, _SHAPE, _DIM, _DIM_VALUE, _DIM_NAME = 2, 1,
 
 _MOST_VALUES = 1 << 23  # of a constant that is read
 _FORMULAS: dict[Any, Callable[..., int]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.USub: operator.neg},
+    ast.USub: operator.neg,
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
     **{"Max": max, "Min": min, "Mod": operator.mod, "PythonMod": operator.mod},
 }

@@ -53,7 +53,7 @@ def _cast(node: Node, x: np.ndarray) -> np.ndarray:
 def _range(node: Node, start: np.ndarray, stop: np.ndarray, step: np.ndarray) -> np.ndarray:
     if start.dtype.kind == "f" or not step or len(range(start.item(), stop.item(), step.item())) > _MOST_MADE:
         raise Unsupported("it is too long, or not of integers")
-    return np.arange(start, stop, step, dtype=start.dtype)
+    return np.arange(start.item(), stop.item(), step.item(), dtype=start.dtype)
 
 
 def _constant(node: Node) -> np.ndarray:

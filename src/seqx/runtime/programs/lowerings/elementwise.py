@@ -109,7 +109,7 @@ def _replaces_nans(where: Node) -> bool:
 
 @lowers("Where")
 def where(b: Builder, node: Node, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    choices = () if condition.array is None else np.unique(condition.array)
+    choices = [] if condition.array is None else np.unique(condition.array).tolist()
     if len(choices) == 1 and x.dtype == y.dtype == FLOAT:
         return t.broadcast(x if choices[0] else y, t.common_shape(condition.shape, x.shape, y.shape))
     if y.dtype == _CAPPED and x.size == 1 and t.known(x).item() == math.inf and _replaces_nans(node):
@@ -158,7 +158,7 @@ def cast(b: Builder, node: Node, x: Tensor) -> Tensor:
         return t.retyped(x, t.count_type(dtype, 1 if x.dtype == BOOL else t.largest_count(x)))
     if dtype == BOOL and (x.dtype.kind in "iu" or x.dtype in (FLOAT, COUNT)):
         return _not(b, b.map(Op.EQUAL, t.retyped(x, FLOAT), 0.0))
-    if (dtype, x.dtype) == (np.float64, FLOAT):
+    if dtype == np.float64 and x.dtype == FLOAT:
         return t.retyped(x, _WIDENED)
     raise Unsupported(f"it casts to {dtype}")
 

@@ -56,12 +56,11 @@ def _looked_up(b: Builder, table: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def gathered(b: Builder, table: Tensor, indices: Tensor, axis: int) -> Tensor:
     added, after = indices.rank, table.rank - axis
-    table = table.at(
-        *((*part[:axis], *[fill] * added, *part[axis:]) for part, fill in ((table.shape, 1), (table.strides, 0)))
-    )
-    return _looked_up(
-        b, table, indices.at((*indices.shape, *[1] * after), (*indices.strides, *[0] * after)), axis + added
-    )
+    for _ in range(added):
+        table = t.unsqueeze(table, axis)
+    for _ in range(after):
+        indices = t.unsqueeze(indices, -1)
+    return _looked_up(b, table, indices, axis + added)
 
 
 @lowers("TopK")
