@@ -112,7 +112,7 @@ class Centre(torch.nn.Module):
 
 
 class Codec(torch.nn.Module):
-    """It has a hop, a lead, first calls of set sizes, two rates of output, and an input with no time axis."""
+    """It has a hop, a lead, first calls, a cache, a ring, two rates of output and an input with no time axis."""
 
     def __init__(self):
         super().__init__()
@@ -121,6 +121,9 @@ class Codec(torch.nn.Module):
 
     def forward(self, x, gain):
         codes = self.gru(self.down(x.mT).mT)[0]
+        age = torch.arange(codes.shape[1])[:, None] - torch.arange(codes.shape[1])
+        for seen in age >= 0, (age >= -1) & (age < 3):
+            codes = codes + torch.nn.functional.scaled_dot_product_attention(*[codes[:, None]] * 3, seen)[:, 0]
         return self.up(codes.mT)[:, :, 3:] * gain[:, :, None], codes
 
 
@@ -149,7 +152,7 @@ _RECIPES = {
     "limited": (LimitedLM, _IDS, {}),
     "signal": (Signal, (torch.zeros(8, 2, 6), torch.zeros(2, 6)), _SIGNAL),
     "codec": (Codec, _SOUND, {"time_axis": {"x": 1, "gain": None}}),
-    "codec-step": (Codec, _SOUND, {"time_axis": {"x": 1, "gain": None}, "step": True, "batch": 2}),
+    "codec-step": (Codec, _SOUND, {"time_axis": {"x": 1, "gain": None}, "step": True, "max_length": 140}),
     "centre": (Centre, (torch.zeros(2, 8, 3),), {"synthetic": True}),
 }
 

@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import seqx
+from seqx.exporter.streaming.hops import timing
 from seqx.parity.torchscript import open_session
+from seqx.runtime.generation import GenerationSession, generate_ids
 from seqx.runtime.hops import whole_calls, whole_state
 
 OPTIONS = [{}, {"step": True, "batch": 2, "max_length": 200}, {}, {"format": "torchscript"}]
@@ -100,6 +102,7 @@ WHOLE = {
     "a padding that wraps around": (lambda x: F.pad(x, (2, 2), "circular"), "depends on its end"),
     "padding in front to a multiple": (lambda x: F.pad(x, (-x.shape[2] % 4 + 1, 0)), "the whole sequence"),
     "the first half": (lambda x: x[:, :, : x.shape[2] // 2 + 1], "where the sequence ends"),
+    "rows that are merged": (lambda x: F.avg_pool1d(x, 2).flatten(0, 1), "cannot tell apart"),
     "the sequence twice": (lambda x: torch.cat([x, x], 2), "mixes steps"),
 }
 
@@ -132,6 +135,22 @@ def test_the_graph_refuses_the_calls_that_it_has_no_answer_for(tmp_path):
     for length, chunks in (61, calls(61)), (4, calls(4)), (20, [zeros[:, :, :4]]), (20, [zeros]):
         with pytest.raises(Exception, match="a multiple of 2 steps" if chunks[0] is zeros else "first_calls"):
             run(length, chunks)
+
+
+def test_a_stream_that_fails_the_check_leaves_the_file_for_whole_sequences(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "_overruns", lambda *args: set())  # so that no end is masked
+    model, x = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 3, padding=1)), noise(2, 2, 20)
+    session = exported(model, tmp_path / "m")
+    assert "failed the check" in session.manifest.no_stream_reason
+    assert_close(session.run(x), model(x))
+
+
+def test_a_model_that_looks_ahead_cannot_generate(tmp_path):
+    parts = {"embed": nn.Embedding(7, 4), "conv": nn.Conv1d(4, 4, 3, padding=1), "head": nn.Linear(4, 7)}
+    model = Lambda(lambda m, ids: m.head(m.conv(m.embed(ids).mT).mT), **parts)
+    seqx.export(model, (torch.zeros(2, 8, dtype=torch.int64),), tmp_path / "m")
+    with pytest.raises(seqx.InputError, match="looks ahead"):
+        list(generate_ids(GenerationSession(tmp_path / "m"), [1, 2]))
 
 
 def test_a_causal_step_file_has_no_masks_and_no_shape_arithmetic(tmp_path):

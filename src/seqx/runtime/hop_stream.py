@@ -211,7 +211,8 @@ class HopStream(Stream):
         if lengths is not None or self._is_stale:
             groups = self._grouped(self.state(), lengths)
         if len(groups) > 1:
-            self._require_separate_rows()
+            if not ends:  # whole sequences start alike, whatever the layout of their state
+                self._require_separate_rows()
             require_rows(manifest.outputs)
         results, after = [], []
         for group in groups:

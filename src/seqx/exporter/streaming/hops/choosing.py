@@ -34,6 +34,8 @@ def choose_rules(graph: Graph) -> Rules:
         rule = chooser.rules.get(output)
         if not isinstance(rule, Flowing) or output.shape[rule.flow.axis] != rule.length.formula:
             raise NotStreamable(output, "gives an output that is not a sequence")
+        if not all(is_static(size) or size in (BATCH, rule.length.formula) for size in output.shape):
+            raise NotStreamable(output, "gives an output whose rows seqx cannot tell apart")
     return chooser.rules
 
 
