@@ -182,10 +182,10 @@ def export(
             if length := length_with_another_answer(draft, original):
                 manifest = _write(model, graph, _without_state(manifest, _SHORT.format(length)), options, draft)
             report = checked(manifest) if manifest.hop else None
-            if report and not report.passed and not step:
+            if report is not None and not report.passed and not step:
                 whole = _without_state(replace(whole, cases=manifest.cases), "its stream failed the check")
                 manifest, report = _write(model, graph, whole, options, draft), None
-        report = report or checked(manifest)
+        report = checked(manifest) if report is None else report
         if not report.passed:
             summary = report.summary().replace(str(draft), str(path))
             raise CheckError(f"The export disagrees with the model, so {path} was not written.\n{summary}")

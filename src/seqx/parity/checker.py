@@ -26,7 +26,7 @@ from seqx.runtime.device import CPU, Device
 from seqx.runtime.engine import OnnxEngine
 from seqx.runtime.files import PathLike
 from seqx.runtime.graph_edits import with_outputs
-from seqx.runtime.inputs import select
+from seqx.runtime.hops import whole_calls, with_room
 from seqx.runtime.model_file import read_model_file
 from seqx.runtime.placement import Placement, read_placement
 from seqx.runtime.session import Session
@@ -186,10 +186,12 @@ class _Check:
             row.runner == run.runner and row.error < math.inf for row in self.report.rows
         ):
             return None
-        inputs = select(self.manifest, probe.inputs, slice(1 if self.manifest.step_batch else None))
+        manifest = self.manifest
+        hops, inputs = next(whole_calls(manifest, probe.inputs, probe.length, probe.length))
+        state = initial_values(manifest, probe.batch, probe.length)
         with TemporaryDirectory() as folder:
             engine = OnnxEngine(self.file, self.device, self.threads, run.runner == "kernels", profile=Path(folder))
-            engine.run(inputs, initial_values(self.manifest, probe.batch, probe.length))
+            engine.run(inputs, with_room(manifest, state, hops.stop) if manifest.hop else state)
             return read_placement(Path(engine.inference.end_profiling()))
 
     def _compare_devices(self, original: "Original", probe: Probe) -> None:
