@@ -135,6 +135,31 @@ def test_what_only_resembles_it_goes_to_the_general_rule(name, tmp_path):
     assert not export_and_compare(Layer(NEAR_MISSES[name]), noise(2, 30, 6), tmp_path / "m.onnx").fused
 
 
+def test_weights_that_several_heads_of_values_share(tmp_path):
+    def forward(_, x):
+        values = x.unflatten(-1, (2, 3)).transpose(1, 2)
+        return (causal(x @ x.sin().mT, x)[:, None] @ values).transpose(1, 2).flatten(2)
+
+    assert not export_and_compare(Lambda(forward), noise(2, 30, 6), tmp_path / "m.onnx").fused
+
+
+def test_an_input_that_masks_as_hard_as_the_model_does(tmp_path):
+    """A query whose earlier keys are all padding then reads later ones."""
+    lowest = torch.finfo(torch.float32).min
+
+    def forward(_, x):
+        later = torch.zeros(age(x).shape).masked_fill(age(x) < 0, lowest)
+        return (x[..., 1:] @ x[..., 1:].mT + later + x[:, None, :, 0]).softmax(-1) @ x[..., 1:]
+
+    model, x = Lambda(forward), noise(2, 30, 6)
+    for stateless in (False, True):
+        seqx.export(model, (x[:, :9],), tmp_path / f"{stateless}.onnx", stateless=stateless)
+    x[:, :5, 0] = lowest
+    assert_close(seqx.Session(tmp_path / "True.onnx").run(x), model(x))
+    with pytest.raises(seqx.InputError, match="too large for its mask"):
+        seqx.Session(tmp_path / "False.onnx").run(x)
+
+
 def test_heads_that_come_before_the_batch_keep_their_rows(tmp_path):
     def forward(_, x):
         heads = x.unflatten(-1, (2, 3)).permute(2, 0, 1, 3).flatten(0, 1)

@@ -1,5 +1,7 @@
 """SoftmaxAttention's kernel and definition, against a float64 reference."""
 
+import platform
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -78,6 +80,8 @@ def test_rounded_products_keep_three_digits(level, changes):
     results = run_guarded(open_session(op_model(NAME, **attributes), kernels=True), inputs, expected, True)
     assert_matches(results, expected, 1e-3)
     assert_matches(results[2:], expected[2:])
+    exact = op_session(NAME, "kernel", **attributes | {"rounded": 0}).run(None, inputs)
+    assert (np.abs(results[0] - exact[0]).max() > 3e-5) == (platform.machine() in ("x86_64", "AMD64"))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ def _band(attention: Attention, masking: Masking) -> tuple[bool, int]:
     logits = pairs_of(attention.softmax.args[0])
     if logits.node.shape[-2:] != (TIME, TIME):
         return False, 0
-    own_key_shows = masking.span(logits, SAME).low > ABSORBING / 2
+    is_known = all(masking.is_positional(term.node) for term in attention.scores.terms)  # data may hold a mask too
+    own_key_shows = is_known and masking.span(logits, SAME).low > ABSORBING / 2
 
     def hides(distances: Distances) -> bool:
         return masking.span(logits, distances).high <= (ABSORBING if own_key_shows else -math.inf)

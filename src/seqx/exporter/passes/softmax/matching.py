@@ -52,6 +52,8 @@ def read_attention(node: Node, uses: Counter[Node]) -> Attention | None:
     if not node.is_(ops.Matmul) or node.dtype is not torch.float32 or node.is_constant:
         return None
     weights, values = node.args
+    if weights.shape[:-2] != node.shape[:-2]:  # several heads of values share them
+        return None
     while _regroups(weights) and uses[weights] == 1:
         weights = weights.args[0]
     last, softmax, sinks = weights.rank - 1, weights, None
@@ -75,6 +77,8 @@ def read_attention(node: Node, uses: Counter[Node]) -> Attention | None:
     if (scores := _read_scores(logits, 1.0)) is None or not all(map(_is_plain_product, (node, scores.product))):
         return None
     rows, heads = _rows_and_heads(logits.shape[:-2])
+    if sinks and sinks.shape[1] != heads:
+        return None
     return Attention(ops.Softmax(last)(logits), scores, values, sinks, weights.is_(ops.Where), rows, heads)
 
 

@@ -17,6 +17,7 @@ from seqx.exporter.passes.softmax.rotary import read_rotary
 from seqx.ops.signatures import RMS_NORM
 
 ABSORBING = -1e37  # a mask at least this large is -inf to any score that is not about to overflow itself
+_WIDEST_HEAD = 1024  # beyond this, a tile's queries and sums outgrow a core's caches
 
 
 def operands_of(attention: Attention, node: Node) -> dict[str, Any] | None:
@@ -30,7 +31,7 @@ def operands_of(attention: Attention, node: Node) -> dict[str, Any] | None:
     q, query_scale = _unscaled(by_head(q, scores.product))
     k, key_scale = _unscaled(by_head(build.transpose(keys), scores.product))
     k, v = _by_group(k, by_head(attention.values, node))
-    if not is_static(q.shape[3], v.shape[3]):
+    if not is_static(q.shape[3], v.shape[3]) or max(q.shape[3], v.shape[3]) > _WIDEST_HEAD:
         return None
     q, k, rotary = _before_rotary(q, k)
     q, k, norm = _before_norms(q, k)

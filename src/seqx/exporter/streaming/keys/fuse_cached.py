@@ -61,7 +61,7 @@ def _fused(attention: Attention, node: Node, masking: Masking, max_length: int |
     if not (bias := bias_of(attention, terms, on_slots)) or not (given := operands_of(attention, node)):
         return None
     given |= {"positions": build.broadcast(build.iota(TIME), (rows, TIME)), "cached": True, "causal": True}
-    check = (mask, too_large_for(mask, softmax)) if mask and mask > ABSORBING else None
+    check = (mask, too_large_for(mask, softmax)) if mask and (terms or mask > ABSORBING) else None
     return result_of(ops.AttendToCaches.of(check, **given, **bias, window=window or 0), attention, node)
 
 
