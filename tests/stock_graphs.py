@@ -6,20 +6,22 @@ import onnx_ir as ir
 import onnxruntime as ort
 from op_graphs import op_model
 
+from seqx.runtime.graph_edits import ORT_VERSION
+from seqx.runtime.stock.draft import Target
 from seqx.runtime.stock.products import signed_products_are_exact
 from seqx.runtime.stock.rewriting import rewritten
 
 
-def stock_form(name, attributes, inputs, varying, opset=17, signed=True, outputs=None):
-    """The inputs that are not `varying` are constants. Only the `outputs` at those places are kept, if given."""
+def stock_form(name, attributes, inputs, varying, opset=17, signed=True):
+    """The inputs that are not `varying` are constants."""
     model = op_model(name, opset, **attributes)
     for value in [value for value in model.graph.inputs if value.name not in varying]:
         model.graph.inputs.remove(value)
         value.const_value = ir.tensor(inputs[value.name], name=value.name)
         model.graph.register_initializer(value)
-    if outputs:
-        model.graph.outputs[:] = [model.graph.outputs[place] for place in outputs]
-    return rewritten(ir.to_proto(model).SerializeToString(), Path(), signed and signed_products_are_exact())
+    return rewritten(
+        ir.to_proto(model).SerializeToString(), Path(), Target(ORT_VERSION, signed and signed_products_are_exact())
+    )
 
 
 def loaded(form):

@@ -78,6 +78,16 @@ def test_quantised_weights_stay_integers_without_kernels_and_lose_no_more(name):
     assert "MatMulInteger" in (packaged(name, "mobile") / "required_operators.config").read_text()
 
 
+@pytest.mark.parametrize("name", ["ssm-int8", "ssm-int4"])
+def test_plain_onnx_runtime_gets_the_products_of_a_session_without_kernels(name):
+    path, ids = packaged(name, "onnxruntime") / "model.onnx", np.arange(60).reshape(2, 30)
+    assert "MatMulIntegerToFloat" in op_types(path) and not any("Quantized" in kind for kind in op_types(path))
+    session = seqx.Session(exported(name), kernels=False)
+    plain = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    feeds = session.engine.feeds([ids], initial_values(session.manifest, 2, 30))
+    np.testing.assert_array_equal(plain.run(None, feeds)[0], session.run(ids))
+
+
 def test_the_genai_graph_is_right_with_one_buffer_for_past_and_present():
     stock = onnxruntime.InferenceSession(packaged("shift", "genai") / "model.onnx", providers=["CPUExecutionProvider"])
     ids, binding, pieces = torch.arange(20)[None] * 7 % 100, stock.io_binding(), []

@@ -12,7 +12,10 @@ from seqx.cli.terminal import in_bytes, say, say_table, working
 def package(
     model: ModelPath,
     target: Annotated[
-        str, Option("--target", "-t", metavar="TARGET", help="linux-x86_64, linux-aarch64, web, mobile or genai.")
+        str,
+        Option(
+            "--target", "-t", metavar="TARGET", help="linux-x86_64, linux-aarch64, onnxruntime, web, mobile or genai."
+        ),
     ],
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="A folder that is new or empty.")],
 ) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from seqx.deploy import genai, linux, mobile, web
+from seqx.deploy import genai, linux, mobile, stock, web
 from seqx.deploy.folder import new_folder
 from seqx.deploy.integer_products import with_integer_products
 from seqx.deploy.model import Model
@@ -16,11 +16,13 @@ from seqx.runtime.files import PathLike
 TARGETS: dict[str, Callable[[Model, Path], list[str]]] = {
     "linux-x86_64": partial(linux.write, "linux-x86_64"),
     "linux-aarch64": partial(linux.write, "linux-aarch64"),
+    "onnxruntime": stock.write,
     "web": web.write,
     "mobile": mobile.write,
     "genai": genai.write,
 }
-_WITHOUT_KERNELS = ("web", "mobile")
+# The targets that have no kernels, and how each keeps quantised weights as integers.
+_REWRITES = {"onnxruntime": stock.in_stock_form, "web": with_integer_products, "mobile": with_integer_products}
 
 
 def package(
@@ -32,8 +34,8 @@ def package(
     model = Model.read(path)
     with new_folder(Path(folder)) as draft:
         progress(f"Packaging for {target}")
-        if target in _WITHOUT_KERNELS:
-            model = with_integer_products(model, draft.with_name("integers.onnx"))
+        if target in _REWRITES:
+            model = _REWRITES[target](model, draft.with_name("integers.onnx"))
         notes = TARGETS[target](model, draft)
         (draft / "manifest.json").write_text(model.manifest.to_json(), encoding="utf-8")
         progress("Replaying the recorded cases")

@@ -1,6 +1,7 @@
 """The nodes and weights that take the place of one fused node."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
@@ -13,7 +14,8 @@ from seqx.runtime.programs.writing import Attribute, Entry
 from seqx.runtime.wire import delimited, integer
 
 MICROSOFT = b"com.microsoft"
-_MICROSOFT_OPS = frozenset(["MatMulIntegerToFloat", "GroupQueryAttention", "LinearAttention"])
+_DOMAINS = dict.fromkeys(["MatMulIntegerToFloat", "FusedMatMul", "LinearAttention"], MICROSOFT)
+_DOMAINS["SelectiveScan"] = proto.FUSED_DOMAIN
 _MOST_VALUES = 1 << 40
 _MODEL_VERSION, _AXES_AS_INPUT = 1, 18  # a field, and an opset
 _LARGE = 1 << 16  # bytes
@@ -21,9 +23,20 @@ _LARGE = 1 << 16  # bytes
 Operand = str | np.ndarray | list[int]  # a value's name, or a constant
 
 
+@dataclass(frozen=True)
+class Target:
+    """What will run the graph."""
+
+    runtime: tuple[int, ...]  # ONNX Runtime's version
+    signed: bool  # whether its products with signed bytes are exact. They are faster than with unsigned ones.
+
+
+ANYWHERE = Target((1, 18), signed=False)
+
+
 class Draft:
-    def __init__(self, prefix: str, initializers: Mapping[str, Message], signed: bool, opset: int = 17) -> None:
-        self.signed, self._opset = signed, opset  # whether weights may be signed bytes
+    def __init__(self, prefix: str, initializers: Mapping[str, Message], target: Target, opset: int = 17) -> None:
+        self.target, self._opset = target, opset
         self._names, self._initializers = (f"{prefix}.{number}" for number in count()), initializers
         self.entries: list[Entry] = []
         self.weights: dict[str, np.ndarray] = {}  # the large constants, which no entry gives
@@ -50,8 +63,9 @@ class Draft:
     ) -> list[str]:
         """An output with no name gets a new one."""
         needs, gives = [self.named(operand) for operand in inputs], [name or next(self._names) for name in outputs]
-        domain = MICROSOFT if op_type in _MICROSOFT_OPS else b""
-        self.entries.append(writing.node(op_type, needs, gives, attributes, domain, next(self._names)))
+        self.entries.append(
+            writing.node(op_type, needs, gives, attributes, _DOMAINS.get(op_type, b""), next(self._names))
+        )
         return gives
 
     def named(self, operand: Operand) -> str:

@@ -9,9 +9,10 @@ from functools import cache, reduce
 import numpy as np
 import onnxruntime as ort
 
+from seqx.runtime.graph_edits import ORT_VERSION
 from seqx.runtime.programs.graph import Node
 from seqx.runtime.programs.tensors import Unsupported
-from seqx.runtime.stock.draft import Draft, scalar
+from seqx.runtime.stock.draft import Draft, Target, scalar
 
 _PANEL = _CHUNK = 16
 _ZERO_POINT, _STEP = np.array(128, np.uint8), scalar(1 / 127)
@@ -61,7 +62,7 @@ def embedding(d: Draft, node: Node) -> None:
 @cache
 def signed_products_are_exact() -> bool:
     """On x86-64 without VNNI, ONNX Runtime adds pairs of unsigned by signed bytes in 16 bits, which can overflow."""
-    d = Draft("probe", {}, signed=True)
+    d = Draft("probe", {}, Target(ORT_VERSION, signed=True))
     _product(d, d.named(np.full((4, 64), 255, np.uint8)), np.full((64, 16), 127, np.int8), np.ones(16, np.float32))
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.graph_optimization_level = 1, ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -88,7 +89,7 @@ def _rounded(d: Draft, x: str) -> tuple[str, str]:
 
 
 def _product(d: Draft, rounded: str, levels: np.ndarray, scales: np.ndarray) -> str:
-    if d.signed:
+    if d.target.signed:
         return d.op("MatMulIntegerToFloat", rounded, levels, _STEP, scales, _ZERO_POINT)
     return d.op("MatMulIntegerToFloat", rounded, levels.view(np.uint8) ^ 128, _STEP, scales, _ZERO_POINT, _ZERO_POINT)
 

@@ -12,14 +12,14 @@ import onnxruntime as ort
 
 from seqx.runtime import onnx_wire as proto
 from seqx.runtime.device import Device
-from seqx.runtime.graph_edits import CAN_REFER_TO_FILES, with_outputs
+from seqx.runtime.graph_edits import CAN_REFER_TO_FILES, ORT_VERSION, with_outputs
 from seqx.runtime.model_file import ModelFile
 from seqx.runtime.programs import writing
 from seqx.runtime.programs.graph import Graph, Message, Node, Source
 from seqx.runtime.programs.survey import DECLINED
 from seqx.runtime.programs.writing import Entry
-from seqx.runtime.stock import products
-from seqx.runtime.stock.draft import MICROSOFT, Draft
+from seqx.runtime.stock import attention, products, scans
+from seqx.runtime.stock.draft import MICROSOFT, Draft, Target
 from seqx.runtime.stock.functions import fused_functions, opened
 from seqx.runtime.wire import delimited, fields, integer
 
@@ -27,8 +27,12 @@ from seqx.runtime.wire import delimited, fields, integer
 _FORMS: dict[str, Callable[[Draft, Node], None]] = {
     "QuantizedLinear": products.linear,
     "QuantizedEmbedding": products.embedding,
+    "SelectiveScan": scans.selective_scan,
+    "MultiHeadScan": scans.multi_head_scan,
+    "SoftmaxAttention": attention.softmax_attention,
+    "HalfCacheAttention": attention.softmax_attention,
 }
-_COMPOSITES = frozenset(["QuantizedMamba", "QuantizedGatedLinear", "SplitConv"])
+_COMPOSITES = frozenset(["QuantizedMamba", "QuantizedGatedLinear"])
 _QUANTIZED = b"QuantizedLinear", b"QuantizedEmbedding", b"QuantizedMamba", b"QuantizedGatedLinear"
 _HANDED_OVER = integer(proto.TENSOR_LOCATION, 1) + delimited(
     proto.TENSOR_EXTERNAL, delimited(proto.ENTRY_KEY, b"location") + delimited(proto.ENTRY_VALUE, b"seqx.memory")
@@ -68,10 +72,10 @@ def has_stock_form(file: ModelFile, device: Device) -> bool:
 
 def stock_graph(file: ModelFile, edited: bytes | None = None) -> StockGraph | None:
     model = edited or with_outputs(file.path, ())
-    return rewritten(model, file.path.resolve().parent, products.signed_products_are_exact())
+    return rewritten(model, file.path.resolve().parent, Target(ORT_VERSION, products.signed_products_are_exact()))
 
 
-def rewritten(model: bytes, folder: Path, signed: bool) -> StockGraph | None:
+def rewritten(model: bytes, folder: Path, target: Target) -> StockGraph | None:
     try:
         (field,) = proto.in_graph(model)
         graph = Graph(Source(model, folder, {}), field)
@@ -80,7 +84,7 @@ def rewritten(model: bytes, folder: Path, signed: bool) -> StockGraph | None:
         return None  # ONNX Runtime will say what is wrong with the file
     entries, weights = writing.initializers(graph), {}
     for place, node in enumerate(nodes):
-        draft = _drafted(node, Draft(f"seqx.stock{place}", graph.initializers, signed, opset))
+        draft = _drafted(node, Draft(f"seqx.stock{place}", graph.initializers, target, opset))
         entries += draft.entries if draft else [writing.unchanged(node)]
         weights |= draft.weights if draft else {}
     kept = writing.needed(graph, entries)
