@@ -207,6 +207,5 @@ def _would_see(other: Step, target: Tensor, writers: list[Step]) -> bool:
 def _overlaps(x: Tensor, run: Tensor) -> bool:
     if x.buffer is not run.buffer:
         return False
-    reaches = [(size - 1) * stride for size, stride in zip(t.per_row(x.shape), x.strides, strict=True)]
-    low, high = (x.offset + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
+    low, high = t.reach(x)
     return bool(x.advance) or (low < run.offset + run.size and high >= run.offset)

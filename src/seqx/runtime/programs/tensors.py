@@ -122,6 +122,12 @@ def is_dense(x: Tensor) -> bool:
     return all(size == 1 or stride == dense for size, stride, dense in pairs)
 
 
+def reach(x: Tensor) -> tuple[int, int]:
+    """Its first and last place in its buffer."""
+    spans = [(size - 1) * stride for size, stride in zip(per_row(x.shape), x.strides, strict=True)]
+    return x.offset + sum(min(span, 0) for span in spans), x.offset + sum(max(span, 0) for span in spans)
+
+
 def retyped(x: Tensor, dtype: np.dtype) -> Tensor:
     return replace(x, dtype=dtype)
 

@@ -58,13 +58,8 @@ def _sliced(step: Step, turns: int) -> tuple[Step, list[Step]] | None:
     return replace(step, operands=[first, *parts[1:]]), [last]
 
 
-def _reach(x: Tensor) -> tuple[int, int]:
-    steps = [(size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True)]
-    return x.offset + sum(min(step, 0) for step in steps), x.offset + sum(max(step, 0) for step in steps)
-
-
 def _stay_in_their_slice(views: list[Tensor]) -> bool:
-    ends = [end for x in views for end in _reach(x)]
+    ends = [end for x in views for end in t.reach(x)]
     return all(x.advance == views[0].advance > max(ends) - min(ends) for x in views)
 
 
@@ -100,7 +95,7 @@ def _as_loop(steps: list[Step], turns: int, uses: Counter[Buffer]) -> list[Step]
     if len(body) < 2:
         return steps
     # What only the loop uses needs room for one slice.
-    inner = {b: Buffer(max(_reach(x)[1] for x in views[b]) + 1) for b in written if len(views[b]) == uses[b]}
+    inner = {b: Buffer(max(t.reach(x)[1] for x in views[b]) + 1) for b in written if len(views[b]) == uses[b]}
     for step in body:
         step.operands = [
             replace(x, buffer=inner[x.buffer], advance=0) if x.buffer in inner else x for x in step.operands
