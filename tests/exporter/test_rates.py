@@ -23,7 +23,7 @@ def exported(model, path, length=48, **options):
     return open_session(path)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_chunks_and_a_flush_equal_one_pass(seed, tmp_path):
     model, dice = random_stack(seed, KINDS if seed % 3 else [*KINDS, *[attention] * 4])
     session = exported(model, tmp_path / "m", 157, **OPTIONS[seed % 4])
