@@ -25,6 +25,7 @@ from timing import Row, print_table, race, report
 import seqx
 
 RATE, SECONDS = 16_000, 4  # of a whole signal
+SETTLED_TURNS = 16  # of a recording of ten seconds; GTCRN itself remembers for about two minutes
 MOST_SIZE, MOST_ERROR, MOST_GROWTH, MOST_DRIFT = 0.3, 0.02, 2**20, 1e-4
 
 Limit = tuple[str, float, float]  # what was measured, the figure, and the most that it may be
@@ -150,7 +151,7 @@ class Benchmark:
         yield from self.whole("EnCodec's decoder at 24 kHz", session, model, x)
 
     def hour(self) -> Iterator[Row]:
-        """The recording goes round and round, a frame at a time. Its last turn is held to PyTorch's third."""
+        """The recording is repeated, a frame at a time. Its last turn is held to a settled one of PyTorch's."""
         model, session, frames = self.enhancer
         stream, steps = session.stream(), [np.ascontiguousarray(frame) for frame in frames.split(1, 2)]
         for turn in range(-(-3600 * RATE // 256 // len(steps))):
@@ -159,7 +160,7 @@ class Benchmark:
                 resident = resident_bytes()
         self.limits.append(("GTCRN over an hour: growth in bytes", resident_bytes() - resident, MOST_GROWTH))
         with torch.inference_mode():
-            want = model(frames.repeat(1, 1, 3, 1))[:, :, -len(steps) :]
+            want = model(frames.repeat(1, 1, SETTLED_TURNS, 1))[:, :, -len(steps) :]
         self.limits.append(("GTCRN over an hour: error at the end", error(last, want), MOST_DRIFT))
         yield from ()
 

@@ -1,5 +1,7 @@
 """The ops with plainly rounded weights. A program decodes them, so it takes only those too small to gain."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from seqx.runtime.programs import tensors as t
@@ -29,7 +31,9 @@ def conv(b: Builder, node: Node, x: Tensor, gain: Tensor, codes: Tensor, scales:
 
 
 @lowers("QuantizedLSTM", "QuantizedGRU", fused=True)
-def network(b: Builder, node: Node, x: Tensor, *given: Tensor) -> list[Tensor]:
+def network(b: Builder, node: Node, x: Tensor, *given: Tensor) -> Tensor | Sequence[Tensor]:
     sides, scales, rest = (given[:2], given[2:4]), t.known(given[4]), given[5:]
-    weights = [t.constant(_levels(node, *side, 1) * scales[:, place, None]) for place, side in enumerate(sides)]
+    weights = [
+        t.constant(_levels(node, side[0], side[1], 1) * scales[:, place, None]) for place, side in enumerate(sides)
+    ]
     return in_panels(b, node, x, *weights, *rest)

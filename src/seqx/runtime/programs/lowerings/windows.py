@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +18,8 @@ _MOST_TERMS = 32  # beyond that, the windows are copied for one product
 _MOST_PHASES = 32
 
 
-class _Window(NamedTuple):
+@dataclass(frozen=True)
+class _Window:
     """Along one axis. What it reads outside the axis is padding."""
 
     start: int
@@ -81,9 +82,9 @@ def _correlate(b: Builder, x: Tensor, weight: np.ndarray, bias: np.ndarray, wind
     shape = (x.shape[0], groups * outputs, *counts)
     if not all(live):
         return b.copy(t.broadcast(t.constant(bias.reshape(-1, *[1] * rank)), shape))
-    weight = weight[(..., *(slice(taps.start, taps.stop) for taps in live))]
+    weight = weight[(slice(None),) * 3 + tuple(slice(taps.start, taps.stop) for taps in live)]
     kept = zip(windows, live, strict=True)
-    frames = _framed(b, x, [w._replace(start=w.start + taps.start * w.dilation, width=len(taps)) for w, taps in kept])
+    frames = _framed(b, x, [replace(w, start=w.start + taps.start * w.dilation, width=len(taps)) for w, taps in kept])
     frames = b.reshape(frames, (x.shape[0], groups, inputs, *frames.shape[2:]))
     # The axes that are summed go last, as they lie in memory, so that neighbours among them can be one depth.
     summed = sorted(range(rank + 1), key=lambda place: -abs(frames.strides[2 + rank + place if place else 2]))
