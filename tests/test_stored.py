@@ -7,6 +7,7 @@ In each folder, `continuation.npz` holds PyTorch's logits for the tokens that fo
 - format1-unguarded: a maximum length that only the manifest holds, so there is no position, and no hash of the weights.
 - format1-guarded: a limit in the graph, a hash, end tokens, and a stream of rows chosen from among longer ones.
 - format2: softmax attention, with a full cache and a ring that its saved stream has gone round.
+- format2-hop: a hop, a lead and a delay, and a stream that was saved with steps waiting. Its logits include the flush.
 """
 
 from pathlib import Path
@@ -32,7 +33,7 @@ def test_model_replays_its_cases(path):
 def test_saved_stream_goes_on(folder):
     with np.load(folder / "continuation.npz") as continuation:
         stream = seqx.Session(folder / "model.onnx").resume(folder / "stream.npz")
-        assert_close(stream.feed(continuation["tokens"]), continuation["logits"])
+        assert_close(np.concatenate([stream.feed(continuation["tokens"]), stream.flush()], 1), continuation["logits"])
 
 
 @pytest.mark.parametrize("name", ["model", "int4", "quantized_mamba"])
