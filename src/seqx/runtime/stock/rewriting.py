@@ -82,7 +82,7 @@ def rewritten(model: bytes, folder: Path, target: Target) -> StockGraph | None:
         nodes, opset = list(_simple_nodes(graph)), _standard_opset(graph.source)
     except DECLINED:
         return None  # ONNX Runtime will say what is wrong with the file
-    entries, weights = writing.initializers(graph), {}
+    entries, weights = writing.initializers(graph), dict[str, np.ndarray]()
     for place, node in enumerate(nodes):
         draft = _drafted(node, Draft(f"seqx.stock{place}", graph.initializers, target, opset))
         entries += draft.entries if draft else [writing.unchanged(node)]

@@ -4,7 +4,7 @@ import numpy as np
 
 from seqx.runtime.programs.graph import Node
 from seqx.runtime.programs.tensors import Unsupported
-from seqx.runtime.stock.draft import Draft, scalar
+from seqx.runtime.stock.draft import Draft, Operand, scalar
 
 _LINEAR_ATTENTION_SINCE = (1, 32)
 
@@ -12,7 +12,7 @@ _LINEAR_ATTENTION_SINCE = (1, 32)
 def selective_scan(d: Draft, node: Node) -> None:
     """Only the step size changes. With a decay for each channel, LinearAttention is slower than a Scan."""
     x, dt, A, B, C, dt_bias, *rest = node.inputs
-    inputs = [x, _step_size(d, node, dt, dt_bias), A, B, C, np.zeros_like(d.known(dt_bias)), *rest]
+    inputs: list[Operand] = [x, _step_size(d, node, dt, dt_bias), A, B, C, np.zeros_like(d.known(dt_bias)), *rest]
     d.several("SelectiveScan", inputs, node.outputs, softplus=0, gated=node.attributes["gated"])
 
 
