@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from seqx.runtime import device
+from seqx.runtime import device, engine  # noqa: F401 (its annotations need the real InferenceSession)
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _Session, _Binding = ort.InferenceSession, ort.IOBinding
@@ -27,6 +27,7 @@ class FakeGpu:
         patch.setattr(ort, "InferenceSession", self._open)
         patch.setattr(ort.OrtValue, "ortvalue_from_shape_and_type", self._allocate)
         patch.setattr(device, "_gpu_count", lambda: 2)
+        patch.setattr(device, "_newest_cuda", lambda: 13)
         patch.setattr(device, "_preload_libraries", lambda: [] if self.libraries_load else ["libcublas.so.13"])
 
     def _open(self, graph, options=None, providers=(CPU,), **others):

@@ -19,7 +19,7 @@ from seqx.parity.tf32 import torch_tf32
 from seqx.runtime.graph_edits import ORT_VERSION
 from seqx.runtime.placement import read_placement
 
-replays = pytest.mark.skipif(ORT_VERSION < (1, 30), reason="seqx replays no CUDA graph on an older ONNX Runtime")
+replays = pytest.mark.skipif(ORT_VERSION < (1, 31, 1), reason="seqx replays no CUDA graph on an older ONNX Runtime")
 
 
 @pytest.fixture
@@ -77,7 +77,20 @@ def test_steps_stay_right_when_the_graphs_run_out(gpu, toy, monkeypatch):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [1, 2, 3, 4] * 3))
-    assert len(gpu.sessions[0].graphs) == 3
+    assert len(gpu.sessions[0].graphs) == 3 and "recorded all the graphs" in session.no_replay_reason
+
+
+@replays
+@pytest.mark.parametrize(("most_bytes", "graphs"), [(1 << 30, 32), (0, 32 + 2 * 2 * 8)])
+def test_many_streams_hand_on_their_graphs_while_their_buffers_fit(gpu, toy, monkeypatch, most_bytes, graphs):
+    monkeypatch.setattr("seqx.runtime.replay._MOST_IDLE_BYTES", most_bytes)
+    session, ids = seqx.Session(toy, "cuda"), tokens(1, 3)
+    for _ in range(3):
+        streams = [session.stream() for _ in range(16)]
+        assert all(np.allclose(fed(stream, ids, [1, 1]), logits(ids), atol=1e-5) for stream in streams)
+        streams.clear()
+        session.stream(2)  # which fits none of their buffers
+    assert len(gpu.sessions[0].graphs) == graphs and session.no_replay_reason is None
 
 
 @pytest.mark.parametrize("on_cpu", [set(), {"past.position"}, {"x"}])
@@ -93,7 +106,7 @@ def test_a_growing_cache_with_inputs_that_the_cpu_reads(gpu, tmp_path, on_cpu):
 
 
 def test_an_onnx_runtime_whose_replays_are_unsafe_records_nothing(gpu, toy, monkeypatch):
-    monkeypatch.setattr("seqx.runtime.engine.ORT_VERSION", (1, 29))
+    monkeypatch.setattr("seqx.runtime.engine.ORT_VERSION", (1, 31, 0))
     session = seqx.Session(toy, "cuda", tf32=True)
     assert_close(fed(session.stream(), tokens(1, 5), [1] * 4), logits(tokens(1, 5)))
     assert gpu.sessions[0].settings == {"device_id": 0, "use_tf32": 1, "enable_cuda_graph": 0}
@@ -111,8 +124,16 @@ def test_what_is_missing_is_named(gpu, toy, hybrid, monkeypatch, tmp_path):
     refused("the CUDA kernels are not built", hybrid[1])
     gpu.libraries_load = False
     refused("could not load libcublas.so.13")
+    monkeypatch.setattr("seqx.runtime.device._preload_libraries", lambda: ["libcudnn.so.9"])
+    refused(r"cuDNN \(libcudnn.so.9\) could not be loaded")
+    monkeypatch.setattr(ort, "cuda_version", "13.0", raising=False)
+    monkeypatch.setattr("seqx.runtime.device._newest_cuda", lambda: 12)
+    refused("needs CUDA 13, but the NVIDIA driver supports only CUDA 12")
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    monkeypatch.setattr("seqx.runtime.device._is_installed", lambda package: package == "onnxruntime")
     refused("a CPU build")
+    monkeypatch.setattr("seqx.runtime.device._is_installed", lambda package: True)
+    refused("both installed.*pip uninstall -y onnxruntime onnxruntime-gpu")
 
 
 @replays

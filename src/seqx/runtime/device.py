@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ import onnxruntime as ort
 from seqx.errors import InputError
 
 _CUDA = "CUDAExecutionProvider"
+_INSTALL = "`pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+_CUDNN = re.compile(r"libcudnn\.so\.\d+|cudnn64_\d+\.dll")
 _CACHE_LINE = 64
 _NARROW_MODEL = 1 << 20  # bytes; so small a model has small activations, and feels the cost of each call
 
@@ -63,10 +66,23 @@ class Device:
         if not self.is_gpu:
             return
         if _CUDA not in ort.get_available_providers():
-            raise InputError("Cannot use CUDA: this ONNX Runtime is a CPU build. Replace it with onnxruntime-gpu.")
+            cause = "this ONNX Runtime is a CPU build"
+            if _is_installed("onnxruntime") and _is_installed("onnxruntime-gpu"):
+                cause = "onnxruntime and onnxruntime-gpu are both installed, and the first has overwritten the other"
+            raise InputError(
+                f"Cannot use CUDA: {cause}. Run `pip uninstall -y onnxruntime onnxruntime-gpu`, then {_INSTALL}."
+            )
         if (count := _gpu_count()) <= self.index:
             raise InputError(f"Cannot use {self}: the NVIDIA driver sees {count} GPUs.")
-        _preload_libraries()
+        built_for = str(getattr(ort, "cuda_version", "")).partition(".")[0]
+        if built_for.isdigit() and (newest := _newest_cuda()) < int(built_for):
+            raise InputError(
+                f"Cannot use CUDA: this ONNX Runtime needs CUDA {built_for}, but the NVIDIA driver supports only CUDA "
+                f"{newest}. Update the driver, or install an onnxruntime-gpu that was built for CUDA {newest}."
+            )
+        # ONNX Runtime may open cuDNN only when a node first needs it.
+        if missing := list(filter(_CUDNN.fullmatch, _preload_libraries())):
+            raise InputError(f"Cannot use CUDA: cuDNN ({missing[0]}) could not be loaded. Run {_INSTALL}.")
 
     def providers(self, replays: bool) -> list[Any]:
         gpu = {"device_id": self.index, "use_tf32": int(self.tf32), "enable_cuda_graph": int(replays)}
@@ -77,7 +93,7 @@ class Device:
         if self.is_gpu and _CUDA not in inference.get_providers():
             raise InputError(
                 f"Cannot use CUDA: ONNX Runtime could not load {', '.join(_preload_libraries()) or 'CUDA or cuDNN'}. "
-                "Run `pip install 'onnxruntime-gpu[cuda,cudnn]'`, and see that the driver is new enough for them."
+                f"Run {_INSTALL}, and see that the driver is new enough for them."
             )
 
     def held_elsewhere(self, inference: ort.InferenceSession) -> list[str]:
@@ -103,12 +119,26 @@ class Device:
 CPU = Device()
 
 
-def _gpu_count() -> int:
+def _is_installed(package: str) -> bool:
+    return any(True for _ in metadata.distributions(name=package))
+
+
+def _driver() -> ctypes.CDLL:
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:
         raise InputError("Cannot use CUDA: no NVIDIA driver is installed. Use the device cpu.") from error
-    count = ctypes.c_int(0)
+
+
+def _newest_cuda() -> int:
+    """The major version that the driver supports."""
+    version = ctypes.c_int(0)
+    _driver().cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
+def _gpu_count() -> int:
+    driver, count = _driver(), ctypes.c_int(0)
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 

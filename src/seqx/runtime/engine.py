@@ -34,7 +34,10 @@ class Engine(Protocol):
     """What a session needs of whatever runs its graph."""
 
     kernels: bool
-    no_replay_reason: str | None  # why a step is not replayed as a CUDA graph
+
+    @property
+    def no_replay_reason(self) -> str | None:
+        """Why a step is not replayed as a CUDA graph."""
 
     def run(self, inputs: Arrays, past: Arrays) -> list[np.ndarray]:
         """One pass, whose state is dropped."""
@@ -90,10 +93,12 @@ class OnnxEngine:
         graph = compiled.model if compiled else edited
         rewritten = stock_graph(file, edited) if stock and not self.kernels and has_stock_form(file, device) else None
         self.stock = rewritten is not None
+        if self.stock:
+            _return_freed_memory()  # before the peak
         options = _options(threads, file.path.resolve().parent if graph or rewritten else None)
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile / "profile")
-        self.no_replay_reason = "it is being profiled" if profile else _no_replay_reason(file, device)
+        self._never_replays = "it is being profiled" if profile else _no_replay_reason(file, device)
         memory = private_memory()
         try:
             if self.kernels:
@@ -106,15 +111,21 @@ class OnnxEngine:
         self.inference.disable_fallback()
         device.confirm(self.inference)
         _require_agreement(file, self.inference)
-        if not self.no_replay_reason and (strays := device.held_elsewhere(self.inference)):
-            self.no_replay_reason = f"a node on the CPU reads or writes {strays[0]}"
-        replays = self.no_replay_reason is None
+        if not self._never_replays and (strays := device.held_elsewhere(self.inference)):
+            self._never_replays = f"a node on the CPU reads or writes {strays[0]}"
+        replays = self._never_replays is None
         self._gpu = GpuRunner(self.inference, self.manifest, device, replays) if device.is_gpu else None
         overwrites = self.kernels and not device.is_gpu and not self.manifest.step_batch
         self._owned = owned_states(file.path, self.manifest) if overwrites else set()
         _return_freed_memory()
         if not device.is_gpu:
             gather_pages(memory)
+
+    @property
+    def no_replay_reason(self) -> str | None:
+        if self._gpu and self._gpu.is_out_of_graphs:
+            return "this session has recorded all the graphs that it may, so new streams get none"
+        return self._never_replays
 
     def after_fork(self, alone: bool) -> None:
         never_free(self.inference)  # which would wait for its threads to end
@@ -144,14 +155,14 @@ class OnnxEngine:
 
     def _open(self, graph: bytes | str, options: ort.SessionOptions) -> ort.InferenceSession:
         """Only ONNX Runtime knows whether it can record the graph, and it tells by refusing to load it."""
-        replays = self.no_replay_reason is None
+        replays = self._never_replays is None
         try:
             return ort.InferenceSession(graph, options, self.device.providers(replays), enable_fallback=False)
         except Exception as error:
             if not replays or "graph capture" not in str(error):
                 raise
             loops = "control flow" in str(error)
-            self.no_replay_reason = "the graph has a loop or a branch" if loops else "some nodes run on the CPU"
+            self._never_replays = "the graph has a loop or a branch" if loops else "some nodes run on the CPU"
         return self._open(graph, options)
 
 
@@ -179,9 +190,9 @@ def _no_replay_reason(file: ModelFile, device: Device) -> str | None:
         return "it runs on the CPU"
     if not file.manifest.streamable:
         return "the model cannot stream"
-    # Older ones may free a buffer that a recorded Concat, Split or ScatterND reads again, and a prefill overwrite it.
-    if ORT_VERSION < (1, 30):
-        return "that needs ONNX Runtime 1.30 or later"
+    # Older ones may free a buffer that a recorded node, such as Concat or Gemm, reads again after a prefill.
+    if ORT_VERSION < (1, 31, 1):
+        return "that needs ONNX Runtime 1.31.1 or later"
     return None
 
 

@@ -1,5 +1,6 @@
 """Small changes to an ONNX graph as it loads. The file stays as it is, and its weights are not copied."""
 
+import re
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,7 +36,7 @@ _INT64, _EXTERNAL = 7, 1
 _LARGE_TENSOR = 1 << 16
 _HEAD_INPUT = b"seqx.last_step"
 
-ORT_VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
+ORT_VERSION = tuple(map(int, re.findall(r"\d+", ort.__version__)[:3]))
 # From this version, a graph given as bytes can name the folder that holds its weights.
 CAN_REFER_TO_FILES = ORT_VERSION >= (1, 21)
 

@@ -3,6 +3,7 @@
 A recorded graph has every address built in. So each pair of a stream's copies of its state has a graph of its own.
 """
 
+import math
 import threading
 import weakref
 from collections import deque
@@ -17,7 +18,9 @@ from seqx.runtime.slots import Arrays, BoundSlots, Slots
 
 _NO_GRAPH = -1
 # ONNX Runtime keeps a graph as long as its session, so new streams take over the buffers and graphs of finished ones.
-_MOST_GRAPHS, _MOST_IDLE = 256, 8
+_MOST_GRAPHS = 256
+# Dropping idle buffers loses their graphs for good, so that is done only beyond both of these.
+_MOST_IDLE, _MOST_IDLE_BYTES = 8, 1 << 30
 
 
 def _run_options(graph: int) -> ort.RunOptions:
@@ -32,8 +35,13 @@ class GpuRunner:
     def __init__(self, inference: ort.InferenceSession, manifest: Manifest, device: Device, replays: bool) -> None:
         self._graphs = _Graphs(replays)
         self._parts = inference, manifest, device
-        self._idle: deque[_GpuSlots] = deque(maxlen=_MOST_IDLE)
+        self._returned: deque[_GpuSlots] = deque()  # to which a finished stream may add at any moment
+        self._idle: list[_GpuSlots] = []
         self._taking = threading.Lock()
+
+    @property
+    def is_out_of_graphs(self) -> bool:
+        return self._graphs.has_refused
 
     def fetch(self, names: list[str], feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         with self._graphs.lock:
@@ -41,17 +49,17 @@ class GpuRunner:
 
     def slots(self, batch: int, state: Arrays) -> Slots:
         with self._graphs.lock, self._taking:
-            # Finished streams may come back at any moment, so this never iterates over the queue itself.
-            for _ in range(len(self._idle)):
-                slots = self._idle.popleft()
-                if slots.fits(batch, state):
-                    slots.write(state)
-                    break
-                self._idle.append(slots)
+            while self._returned:
+                self._idle.append(self._returned.popleft())
+            if slots := next((idle for idle in self._idle if idle.fits(batch, state)), None):
+                self._idle.remove(slots)
+                slots.write(state)
             else:
+                while len(self._idle) > _MOST_IDLE and sum(idle.size for idle in self._idle) > _MOST_IDLE_BYTES:
+                    del self._idle[0]
                 slots = _GpuSlots(self._graphs, *self._parts, batch, state)
         loan = _Loan(slots, self._graphs.lock)
-        weakref.finalize(loan, slots.retire, self._idle)
+        weakref.finalize(loan, slots.retire, self._returned)
         return loan
 
 
@@ -60,11 +68,13 @@ class _Graphs:
         self.replays, self.unrecorded = replays, _run_options(_NO_GRAPH)
         # A graph's intermediate values lie in memory that the session's other runs use too.
         self.lock: AbstractContextManager = threading.RLock() if replays else nullcontext()
+        self.has_refused = False
         self._numbers = iter(range(_MOST_GRAPHS if replays else 0))
 
     def new(self) -> ort.RunOptions:
         """Options with which the first run is recorded and later ones replayed, while there are graphs to give."""
         number = next(self._numbers, None)
+        self.has_refused |= number is None
         return self.unrecorded if number is None else _run_options(number)
 
 
@@ -82,12 +92,17 @@ class _GpuSlots(BoundSlots):
         self._graphs, self._options = graphs, graphs.unrecorded
         self._recorded: dict[tuple[int, int], ort.RunOptions] = {}
 
+    @property
+    def size(self) -> int:
+        """In bytes, at most."""
+        return len(self._slots) * sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._layout)
+
     def fits(self, batch: int, state: Arrays) -> bool:
         return batch == self._batch and [(array.shape, array.dtype) for array in state] == self._layout
 
-    def retire(self, idle: "deque[_GpuSlots]") -> None:
-        if self._recorded:
-            idle.append(self)
+    def retire(self, returned: "deque[_GpuSlots]") -> None:
+        if any(options is not self._graphs.unrecorded for options in self._recorded.values()):
+            returned.append(self)
 
     def step(self, inputs: Arrays, source: int, target: int) -> list[np.ndarray]:
         self._allocate_step()
