@@ -45,7 +45,7 @@ BAND = 16  # rounded rows that are stored together, a chunk of each in turn
 STRIP = 2 if PER_PANEL == 1 else 1  # panels
 PLACES, UNPACKED = STRIP * PER_PANEL * ROWS, STRIP * PER_PANEL * QUADS  # vectors of a strip's sums and of its codes
 FEW_ROWS = 3  # whose products are bound by memory on any CPU
-AHEAD = 2048  # bytes of codes asked for before they are needed
+AHEAD = 4096  # bytes of codes asked for before they are needed
 HEADER = 64  # bytes for each rounded row, after all of them: its step, its correction, and room to read past a band
 STREAM_BYTES = 128 * 1024  # the least codes in a tile, since a stream takes a while to reach full speed
 CACHED_BYTES = 256 * 1024  # the most that several bands share
@@ -83,9 +83,15 @@ def rounded_rows(op, tile):
 
 
 @inline
+def _strip(op):
+    """A lone band reads its codes as one stream."""
+    return STRIP if op.rows > BAND else 1
+
+
+@inline
 def _tiles(op):
     """Into how many parts the bands and the strips are cut."""
-    size, strips = op.panels * _panel_bytes(op), pieces(op.panels, STRIP)
+    size, strips = op.panels * _panel_bytes(op), pieces(op.panels, _strip(op))
     if op.rows <= BAND:
         return 1, min(2 * pieces(size, 2 * STREAM_BYTES), WANTED_TILES, strips)
     groups = min(2 * pieces(size, 2 * CACHED_BYTES), strips)
@@ -130,8 +136,9 @@ def _destination(op, column):
 
 
 @inline
-def _prefetch_results(op, row, rows, column):
+def _prefetch_for_emit(op, row, rows, column):
     result, width, _ = _destination(op, column)
+    prefetch(op.scales + column)
     for r in range(row, row + rows):
         prefetch(result + r * width)
     if op.added:
@@ -222,11 +229,22 @@ def _sum_any(done, planes, inputs, stride, chunks, bits, rows, panels):
 def _multiply(op, row, rows, panel, panels):
     done = local(PLACES, splat_quad(0))
     for p in range(panel, panel + panels):
-        _prefetch_results(op, row, rows, p * PANEL)
+        _prefetch_for_emit(op, row, rows, p * PANEL)
     inputs, stride = _rounded(op, row)
     _sum_any(done, op.codes + panel * _panel_bytes(op), inputs, stride, op.chunks, op.bits, rows, panels)
     for v in range(panels * PER_PANEL):
         _emit(op, done + v * ROWS, row, rows, panel * PANEL + v * LANES)
+
+
+@inline
+def _stream(op, bits, first_panel, end_panel):
+    """For a single row. Memory idles between two panels, so as little as possible is done there."""
+    done, inputs = local(PLACES, splat_quad(0)), _rounded(op, 0)[0]
+    for panel in range(first_panel, end_panel):
+        prefetch(op.scales + (panel + 1) * PANEL)
+        _sum(done, op.codes + panel * _panel_bytes(op), inputs, CHUNK, op.chunks, bits, 1, 1)
+        for v in range(PER_PANEL):
+            _emit(op, done + v * ROWS, 0, 1, panel * PANEL + v * LANES)
 
 
 @inline
@@ -241,12 +259,19 @@ def multiply_tile(op, tile):
     parts, groups = _tiles(op)
     group, part = split(tile, parts)
     first_row, end_row = _share(part, parts, op.rows, BAND)
-    first_panel, end_panel = _share(group, groups, op.panels, STRIP)
+    first_panel, end_panel = _share(group, groups, op.panels, _strip(op))
+    if op.rows == 1:
+        if op.bits == 4:
+            _stream(op, 4, first_panel, end_panel)
+        elif op.bits == 6:
+            _stream(op, 6, first_panel, end_panel)
+        else:
+            _stream(op, 8, first_panel, end_panel)
+        return
     for band in range(first_row, end_row, BAND):
         end, panel = min(band + BAND, end_row), first_panel
         while panel < end_panel:
-            # A lone band reads its codes as one stream.
-            panels = min(STRIP, end_panel - panel) if op.rows > BAND and end - band == BAND else 1
+            panels = min(_strip(op), end_panel - panel) if end - band == BAND else 1
             row, most = band, ROWS // STRIP if panels > 1 else ROWS
             while row < end:
                 _multiply(op, row, min(most, end - row), panel, panels)
