@@ -48,3 +48,5 @@ bench-ops: .venv/peers
 	$(BIN)/python benchmarks/softmax_op.py
 	$(BIN)/python benchmarks/matrix_op.py
 	$(BIN)/python benchmarks/batches.py
+	$(BIN)/python benchmarks/loops.py
+	$(BIN)/python benchmarks/fourier_op.py

@@ -309,6 +309,15 @@ def test_a_row_of_a_ring_is_reset_and_a_failed_feed_leaves_it(ring, monkeypatch)
     assert_close(got[1:], model(x[1:, 300:320]))
 
 
+def test_a_prompt_leaves_room_for_a_reply(tmp_path, monkeypatch):
+    seqx.export(STREAMING["grouped"](), (noise(1, 9, 12),), tmp_path / "m.onnx")
+    stream, x = seqx.Session(tmp_path / "m.onnx").stream(), noise(1, 440, 12)
+    stream.feed(x[:, :400])
+    monkeypatch.setattr(BoundSlots, "read", lambda *_: pytest.fail("the caches were copied"))
+    for step in x[:, 400:].split(1, 1):
+        stream.feed(step)
+
+
 def test_a_ring_that_is_too_small_fails(ring):
     _, session = ring
     stock = onnxruntime.InferenceSession(session.path, providers=["CPUExecutionProvider"])

@@ -212,7 +212,8 @@ class Stream:
             require_ids(self._manifest, chunk.arrays)
             # A long chunk goes round a ring, over steps that a failure would have to leave as they were.
             if total > store.room or store.soiled or chunk.length > (self._ring_piece or chunk.length):
-                capacity = max(total, 2 * store.room) if total > store.room else store.room
+                # A prompt leaves room for its reply, whose first step would otherwise copy every cache.
+                capacity = max(total + total // 4, 2 * store.room) if total > store.room else store.room
                 now = self._holding(store.slots.read(slot), self.steps, capacity)
             return self._run(chunk, now, last)
         except InputError:  # raised before these buffers were touched
