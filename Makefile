@@ -5,7 +5,7 @@ KERNEL_SOURCES := hatch_build.py $(shell find src/seqx/kernels src/seqx/ops -nam
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-edge test-gpu bench bench-ops
+.PHONY: demo test lint test-edge test-gpu bench
 
 .venv/installed: pyproject.toml $(KERNEL_SOURCES)
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -40,13 +40,9 @@ test-gpu:
 	-$(BIN)/pip install --quiet --no-deps onnxruntime-genai
 	touch $@
 
-# For example: make bench OPTIONS='--models smollm2 lfm2'
-bench: .venv/peers
-	$(BIN)/python benchmarks/peers.py $(OPTIONS)
+# A missed target does not stop the others. To run one alone: make bench-peers OPTIONS='--models smollm2 lfm2'
+bench:
+	$(MAKE) --keep-going $(addprefix bench-,peers softmax_op matrix_op batches loops fourier_op)
 
-bench-ops: .venv/peers
-	$(BIN)/python benchmarks/softmax_op.py
-	$(BIN)/python benchmarks/matrix_op.py
-	$(BIN)/python benchmarks/batches.py
-	$(BIN)/python benchmarks/loops.py
-	$(BIN)/python benchmarks/fourier_op.py
+bench-%: .venv/peers
+	$(BIN)/python benchmarks/$*.py $(OPTIONS)

@@ -48,7 +48,7 @@ MODELS = {
         | {"hidden_size": 768, "intermediate_size": 2048, "shared_intermediate_size": 2048}
         | {"mamba_n_heads": 48, "mamba_d_head": 32, "mamba_d_state": 128, "position_embedding_type": "nope"}
         | {"num_local_experts": 0, "num_experts_per_tok": 0}
-        # The chunk changes no result. At 256, transformers takes gigabytes and many seconds for each of export's runs.
+        # The chunk changes no result. At 256, transformers takes many seconds for each of export's runs.
         | {"mamba_chunk_size": 16}
         | {
             "embedding_multiplier": 12,

@@ -1,6 +1,6 @@
 """Exports every causal language model of the installed transformers at a tiny size, and compares it with PyTorch.
 
-It prints the tables of docs/transformers.md. With --results, it keeps each outcome there and skips those that it has.
+It prints what docs/transformers.md lists. With --results, it keeps each outcome there and skips those that it has.
 """
 
 import argparse

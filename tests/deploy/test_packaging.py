@@ -216,7 +216,7 @@ def test_external_weights_travel_under_the_name_that_the_graph_knows(tmp_path):
 @pytest.mark.parametrize(
     ("name", "target", "message"),
     [
-        ("shift", "android", "linux-aarch64, web"),
+        ("shift", "android", "linux-aarch64, onnxruntime, web"),
         ("signal", "genai", "language models"),
         ("ssm-step", "genai", "--step"),
     ],

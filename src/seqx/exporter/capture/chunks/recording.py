@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_flatten
 
 from seqx import calling
 from seqx.calling.holders import Held, held_functions
@@ -49,6 +50,7 @@ class _Run:
         self.cuts: dict[Cut, set[int]] = {}  # each with the lengths that it cut
         self.code: set[CodeType] = set()  # that led to any
         self._open: list[_Entry] = []
+        self._first: dict[Any, torch.Tensor] = {}
 
     def note(self, cut: Cut, length: int) -> None:
         frames = _stack()
@@ -58,14 +60,23 @@ class _Run:
             entry.cuts.setdefault(cut, {}).update(frames[entry.depth :])
 
     def call(self, held: Held, /, *args: Any, **kwargs: Any) -> Any:
-        entry = _Entry(held, (args, dict(kwargs)), list(self._open), len(_stack()))
+        entry = _Entry(held, self._kept((held, "arguments"), (args, kwargs)), list(self._open), len(_stack()))
         self.entries.append(entry)
         self._open.append(entry)
         try:
-            entry.result = held.function(*args, **kwargs)
+            result = held.function(*args, **kwargs)
         finally:
             self._open.pop()
-        return entry.result
+        entry.result = self._kept((held, "result"), result)
+        return result
+
+    def _kept(self, source: Any, nested: Any) -> Any:
+        """Only the first call of each shape is probed, so later ones share its tensors and memory stays a layer's."""
+        leaves, spec = tree_flatten(nested)
+        return spec.unflatten(
+            self._first.setdefault((source, place, x.shape, x.dtype), x) if torch.is_tensor(x) else x
+            for place, x in enumerate(leaves)
+        )
 
 
 def _stack() -> list[tuple[CodeType, Namespace]]:
