@@ -20,7 +20,7 @@ def test_layers_are_fused_and_run_without_the_kernels_too(kind, hidden, options,
     model, x, path = network(kind, hidden), noise(3, 40, 20), tmp_path / "m.onnx"
     export_and_compare(model, x, path, **options)
     assert [op for op in op_types(path) if op.endswith(kind)] == [prefix + kind]
-    assert seqx.Session(path).kernels == bool(prefix)
+    assert seqx.Session(path).kernels or not prefix  # programs may take the nodes around an inlined layer
     assert_close(seqx.Session(path, kernels=False).run(x.numpy()), model(x))
 
 

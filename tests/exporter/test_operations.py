@@ -169,7 +169,7 @@ def test_onnx(name, tmp_path):
 def test_torchscript(name, tmp_path):
     model = build((STREAMING | ONE_PASS)[name])
     result = seqx.export(model, (noise(1, 9, 6),), tmp_path / "m.pt", format="torchscript")
-    assert result.manifest.streamable == (name in STREAMING)
+    assert (result.manifest.streamable and not result.manifest.hop) == (name in STREAMING)
     assert max(row.length for row in result.report.rows if row.passed) >= 100
 
 

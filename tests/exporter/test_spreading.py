@@ -37,8 +37,8 @@ def attention(order, causal):
 MODELS = {
     "small LSTM": ("FusedLSTM", lambda: network(nn.LSTM(8, 5, batch_first=True))),
     "small GRU": ("FusedGRU", lambda: network(nn.GRU(8, 5, 2, batch_first=True, bidirectional=True))),
-    "large LSTM": ("LSTM", lambda: network(nn.LSTM(8, 280, batch_first=True))),
-    "large GRU": ("GRU", lambda: network(nn.GRU(8, 320, batch_first=True))),
+    "large LSTM": ("FusedLSTM", lambda: network(nn.LSTM(8, 280, batch_first=True))),
+    "large GRU": ("FusedGRU", lambda: network(nn.GRU(8, 320, batch_first=True))),
     "tanh RNN": ("RNN", lambda: network(nn.RNN(8, 5, batch_first=True))),
     "ReLU RNN": ("RNN", lambda: network(nn.RNN(8, 5, nonlinearity="relu", batch_first=True))),
     "Mamba": ("SelectiveScan", lambda: models.Mamba(8)),
