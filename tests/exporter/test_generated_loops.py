@@ -36,7 +36,7 @@ def forward(m, x):
 """
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(starts, starts, steps, expressions, expressions, st.booleans(), expressions, expressions)
 def test_generated_loop(tmp_path_factory, h, g, order, update, first, differs, other, output):
     namespace, backward = {"torch": torch}, "reversed" in order

@@ -49,7 +49,7 @@ class QuantizationReport:
         drift = (errors.relative if errors.kl is None else errors.kl for errors in accuracy.drift)
         counts = [list(self.bits.values()).count(bits) for bits in _FORMATS]
         lines = {
-            "Size": f"{self.size.after / 1e6:.3g} MB, {self.size.ratio:.1%} of {self.size.before / 1e6:.3g} MB",
+            "Size": f"{_megabytes(self.size.after)}, {self.size.ratio:.1%} of {_megabytes(self.size.before)}",
             "Speed": ", ".join(f"{k} {s.after:,.0f} tokens/s ({s.ratio:.2f}x)" for k, s in speeds.items() if s),
             "Layers": ", ".join(f"{n} at {name}" for n, name in zip(counts, _FORMATS.values(), strict=True) if n),
             "Budget": f"{self.budget.amount}, met",
@@ -67,3 +67,7 @@ class QuantizationReport:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str, indent=2)
+
+
+def _megabytes(count: float) -> str:
+    return f"{count / 1e6:,.0f} MB" if count >= 1e8 else f"{count / 1e6:.3g} MB"

@@ -43,8 +43,9 @@ class Tallies:
         return bound.long() if is_prefix.all() else None
 
     def of_size(self, size: Dim) -> torch.Tensor | None:
-        if size == 0 or (not is_static(size) and is_static(times := quotient(size, self._rows)) and times is not None):
-            return torch.full([self._kinds], times if size != 0 else 0)
+        times = 0 if size == 0 else None if is_static(size) else quotient(size, self._rows)
+        if isinstance(times, int):
+            return torch.full([self._kinds], times)
         if is_static(size):
             return torch.ones(self._kinds, dtype=torch.int64) if size == self._rows else None
         if size in self._counts:
@@ -99,8 +100,8 @@ class Tallies:
         by_key = self._by_key(marks, axes)
         if by_key is None or by_key.shape[1:] != total.shape or product(marks.shape[i] for i in axes) != self._rows:
             return None
-        values = evaluate(by_key)
-        return values.long() if (values == values.long()).all() else None
+        tally = evaluate(by_key)
+        return tally.long() if (tally == tally.long()).all() else None
 
     def _by_key(self, node: Node, axes: tuple[int, ...]) -> Node | None:
         """For a function of each row's key alone, where the rows lie on these axes: its value for every key."""

@@ -90,7 +90,7 @@ def _sparse(node: Node, axis: int, depth: int) -> _Sparse | None:
     if (scatter := node.as_(ops.ScatterElements)) and scatter.axis == axis:
         table, written = _sparse(node.args[0], axis, depth - 1), node.args[1].shape[axis]
         return table._replace(most=table.most + written) if table and is_static(written) else None
-    if node.is_(ops.Eq) and any(_picks_one(*pair, axis) for pair in (node.args, node.args[::-1])):
+    if node.is_(ops.Eq) and any(_picks_one(a, b, axis) for a, b in (node.args, node.args[::-1])):
         return _Sparse(1, False)
     if node.is_(ops.Softmax, ops.Narrow) and node.op.axis == axis:  # type: ignore[attr-defined]
         inner = _sparse(node.args[0], axis, depth - 1)
