@@ -6,7 +6,8 @@ In each folder, `continuation.npz` holds PyTorch's logits for the tokens that fo
   lacks. The TorchScript file lacks only its debug records, which hold paths.
 - format1-unguarded: a maximum length that only the manifest holds, so there is no position, and no hash of the weights.
 - format1-guarded: a limit in the graph, a hash, end tokens, and a stream of rows chosen from among longer ones.
-- format2: softmax attention, with a full cache and a ring that its saved stream has gone round.
+- format2: softmax attention, with a full cache and a ring that its saved stream has gone round. Files with other names
+  hold the ops of quantised hybrids, experts and signal models.
 - format2-hop: a hop, a lead and a delay, and a stream that was saved with steps waiting. Its logits include the flush.
 """
 
