@@ -113,6 +113,15 @@ class _Trial:
         nudges = [np.where(is_exact, 0, 1e-6 * self.random.standard_normal(x.shape)) for _ in range(_NUDGES)]
         return [self.expected(x, torch.float64), *(self.expected(x * (1 + nudge)) for nudge in nudges)]
 
+    def as_streamed(self, x, got, want):
+        """In PyTorch a hidden NaN reaches earlier steps, which a stream may have given already without it."""
+        if np.isfinite(x).all() or got.shape != want.shape or want.shape[1] != x.shape[1]:
+            return want
+        want, is_early = want.copy(), np.isnan(want) & ~np.isnan(got)
+        for step in np.flatnonzero(is_early.any((0, 2))):
+            want[:, step] = np.where(is_early[:, step], self.expected(x[:, : step + 1])[:, step], want[:, step])
+        return want
+
     def run(self):
         (_, example), *probes = _probes(self.written, self.random)
         self.expected(example)  # a model that fails here is a fault of the generator
@@ -138,7 +147,8 @@ class _Trial:
                     except seqx.InputError as error:  # a limit; a graph that fails is a crash
                         verdict = REFUSED, f"At {where}: {error}"
                         break
-                    if difference(got, want) and (fault := difference(got, want, variants())):
+                    due = self.as_streamed(x, got, want) if way is _in_chunks else want
+                    if difference(got, due) and (fault := difference(got, due, variants())):
                         return WRONG, f"At {where}: {fault}"
         return verdict
 
@@ -151,4 +161,5 @@ def _in_chunks(session, x):
     stream, length = session.stream(len(x)), x.shape[1]
     cuts = sorted({cut for cut in (1, 2, 4, length // 2, length - 1) if 0 < cut < length})
     results = [stream.feed(chunk) for chunk in np.split(x, cuts, 1)]
+    results += [stream.flush()] if session.manifest.hop else []
     return np.concatenate(results, 1) if "time" in session.manifest.outputs[0].shape else results[-1]
