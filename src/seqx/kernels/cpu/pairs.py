@@ -30,7 +30,7 @@ MOST_SUMS, MOST_VECTORS = 24, 4
 
 _LARGEST = 32767.0
 _PAIRS_AT_ONCE = 256  # 2 * 256 * 128 * 32767 fits in 32 bits
-_ROUNDER = 1.5 * 2**23  # adding this rounds a float, and leaves the integer in the lowest bits
+ROUNDER = 1.5 * 2**23  # adding this rounds a float, and leaves the integer in the lowest bits
 _SMALLEST = 1e-30  # so that the largest integer divided by it is finite
 _SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 _MULTIPLY_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
@@ -48,9 +48,9 @@ def _load_pairs(builder, codes):
     return builder.bitcast(wide, INTEGERS.llvm)
 
 
-@primitive(INTEGERS, INTEGERS, INTEGERS, INTEGERS)
-def _add_products(builder, sums, codes, inputs):
-    pairs = [builder.bitcast(value, _SHORTS) for value in (codes, inputs)]
+def emit_pair_products(builder, sums, first, second):
+    """Adds to each 32-bit lane the two products of the 16-bit integers that lie in it."""
+    pairs = [builder.bitcast(value, _SHORTS) for value in (first, second)]
     if INSTRUCTION_SET.name.endswith("vnni"):
         return call_llvm(builder, f"llvm.x86.avx512.vpdpwssd.{32 * LANES}", sums.type, [sums, *pairs])
     if ARCHITECTURE == "x86_64":
@@ -59,6 +59,11 @@ def _add_products(builder, sums, codes, inputs):
         halves = (builder.sext(shuffle(builder, pair, pair, range(half, 2 * LANES, 2)), sums.type) for pair in pairs)
         sums = builder.add(sums, builder.mul(*halves))
     return sums
+
+
+@primitive(INTEGERS, INTEGERS, INTEGERS, INTEGERS)
+def _add_products(builder, sums, codes, inputs):
+    return emit_pair_products(builder, sums, codes, inputs)
 
 
 @primitive(INTEGERS, INTEGERS, INTEGERS)
@@ -96,7 +101,7 @@ def round_rows(result, x, gain, rows, depth):
         factor, shorts = splat(np.float32(_LARGEST) / size), reinterpret(result + 1, np.int16)
         for at in range(0, depth, LANES):
             value = load_first(x + at, depth - at) * load_first(gain + at, depth - at)
-            _store_lowest_shorts(shorts + at, fma(value, factor, _ROUNDER))
+            _store_lowest_shorts(shorts + at, fma(value, factor, ROUNDER))
         result[0] = size * np.float32(1 / _LARGEST) + lane_sum(spoilt)
         result, x = result + rounded_width(depth), x + depth
 

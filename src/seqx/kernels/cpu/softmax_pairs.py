@@ -6,10 +6,9 @@ Channel c is paired with c + half the depth, and a value with that of the next k
 
 import math
 
-from llvmlite import ir
-
 from seqx.kernels.cpu.matrices import SPAN
 from seqx.kernels.cpu.outlining import keep_apart
+from seqx.kernels.cpu.pairs import ROUNDER, emit_pair_products
 from seqx.kernels.cpu.runs import copy, dot
 from seqx.kernels.cpu.softmax_cache import (
     caches,
@@ -20,7 +19,7 @@ from seqx.kernels.cpu.softmax_cache import (
     slots,
 )
 from seqx.kernels.cpu.softmax_parts import BLOCK, visible
-from seqx.kernels.cpu.target import ARCHITECTURE, INSTRUCTION_SET, LANES, call_llvm, inline, routine
+from seqx.kernels.cpu.target import ARCHITECTURE, LANES, inline, routine
 from seqx.kernels.cpu.tiles import pieces, split
 from seqx.kernels.cpu.vector import (
     FLOATS,
@@ -47,9 +46,6 @@ WEIGHT_BITS = math.log2(LARGEST_WEIGHT)
 VALUE_UNIT, KEY_UNITS, KEYS = 0, 16, 16 + BLOCK  # within a block. Its values follow its keys.
 
 _TINY = 1e-30
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
-_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
-_MULTIPLY_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 
 
 @primitive(FLOATS, FLOATS, FLOATS)
@@ -61,7 +57,7 @@ def _join_halves(builder, low, high):
 
 @inline
 def paired(low, high, factor):
-    return _join_halves(fma(low, factor, _ROUNDER), fma(high, factor, _ROUNDER))
+    return _join_halves(fma(low, factor, ROUNDER), fma(high, factor, ROUNDER))
 
 
 @primitive(FLOATS, FLOATS, FLOATS, FLOATS)
@@ -69,11 +65,7 @@ def add_pair_products(builder, first, second, sums):
     """The sums are 32-bit integers."""
     if not IS_FASTER:  # so it is never called
         return sums
-    pairs, sums = [builder.bitcast(x, _SHORTS) for x in (first, second)], builder.bitcast(sums, INTEGERS.llvm)
-    if INSTRUCTION_SET.name.endswith("vnni"):
-        result = call_llvm(builder, f"llvm.x86.avx512.vpdpwssd.{32 * LANES}", sums.type, [sums, *pairs])
-    else:
-        result = builder.add(sums, call_llvm(builder, f"llvm.x86.{_MULTIPLY_PAIRS[LANES]}", sums.type, pairs))
+    result = emit_pair_products(builder, builder.bitcast(sums, INTEGERS.llvm), first, second)
     return builder.bitcast(result, FLOATS.llvm)
 
 
